@@ -1,0 +1,109 @@
+"""The entry format: a few named files with checksums, as a folder on disk or as one string of bytes.
+
+The manifest is the same in both::
+
+    <SHA-256 of the next line, in hex> \\n
+    {"format": 1, "name": <entry>, "files": [[<file>, <size>, <SHA-256>], ...]}
+
+On disk it is the file `compile-once.manifest`, beside the files. In transit::
+
+    | "CO1E" | manifest size, u32 big-endian | manifest | zlib of the files, joined in the manifest's order |
+"""
+
+import hashlib
+import json
+import re
+import struct
+import zlib
+from collections.abc import Callable, Mapping
+
+from ..errors import DamagedEntryError
+
+FORMAT = 1
+MANIFEST = "compile-once.manifest"
+MAX_FILES = 64
+MAX_BYTES = 256 << 20
+MAX_MANIFEST_BYTES = 64 << 10
+
+Files = Mapping[str, bytes]
+
+_HEADER = struct.Struct(">4sI")
+_MAGIC = b"CO1E"
+
+
+def check_name(name: object) -> str:
+    """Refuse a name that could leave its folder, or that a file system would refuse."""
+    plain = isinstance(name, str) and re.fullmatch(r"[^/\\\x00-\x1f\ud800-\udfff]+", name)
+    if not plain or name in (".", "..", MANIFEST) or len(plain.group().encode()) > 240:
+        raise DamagedEntryError(f"{name!r:.80} is not a plain file name of at most 240 bytes")
+    return plain.group()
+
+
+def manifest_of(name: str, files: Files) -> bytes:
+    _check_limits(name, [len(data) for data in files.values()])
+    listing = [[check_name(file), len(data), _sha256(data)] for file, data in files.items()]
+    body = json.dumps({"format": FORMAT, "name": name, "files": listing}).encode()
+    return _sha256(body).encode() + b"\n" + body
+
+
+def verified(name: str, manifest: bytes, read: Callable[[str, int], bytes]) -> dict[str, bytes]:
+    """The files of an entry, each taken from `read(file, size)` and checked against the manifest."""
+    files = {}
+    for file, size, digest in _listing(name, manifest):
+        files[file] = read(file, size)
+        if len(files[file]) != size or _sha256(files[file]) != digest:
+            raise DamagedEntryError(f"{file!r} does not match its checksum")
+    return files
+
+
+def encode(name: str, files: Files) -> bytes:
+    manifest = manifest_of(name, files)
+    return _HEADER.pack(_MAGIC, len(manifest)) + manifest + zlib.compress(b"".join(files.values()), 1)
+
+
+def decode(name: str, data: bytes) -> dict[str, bytes]:
+    if len(data) < _HEADER.size or not data.startswith(_MAGIC):
+        raise DamagedEntryError(f"the bytes are not an entry of format {FORMAT}")
+    end = _HEADER.size + _HEADER.unpack_from(data)[1]
+    stream, rest = zlib.decompressobj(), data[end:]
+
+    def inflate(_: str, size: int) -> bytes:
+        # Never inflates more than the manifest declares. To zlib a limit of 0 means no limit.
+        nonlocal rest
+        if not size:
+            return b""
+        try:
+            part = stream.decompress(rest, size)
+        except zlib.error as error:
+            raise DamagedEntryError(f"the files cannot be decompressed: {error}") from None
+        rest = stream.unconsumed_tail
+        return part
+
+    return verified(name, data[_HEADER.size : end], inflate)
+
+
+def _listing(name: str, manifest: bytes) -> list[tuple[str, int, str]]:
+    digest, _, body = manifest.partition(b"\n")
+    if len(manifest) > MAX_MANIFEST_BYTES or digest != _sha256(body).encode():
+        raise DamagedEntryError("the manifest does not match its checksum")
+    try:
+        fields = json.loads(body)
+        if (fields["format"], fields["name"]) != (FORMAT, name):
+            raise DamagedEntryError(f"the manifest is not that of {name} in format {FORMAT}")
+        listing = [(check_name(file), int(size), str(sha)) for file, size, sha in fields["files"]]
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
+        raise DamagedEntryError("the manifest cannot be read") from None
+    _check_limits(name, [size for _, size, _ in listing])
+    return listing
+
+
+def _check_limits(name: str, sizes: list[int]) -> None:
+    if not 0 < len(sizes) <= MAX_FILES or min(sizes) < 0 or sum(sizes) > MAX_BYTES:
+        raise DamagedEntryError(
+            f"{name} has {len(sizes)} files and {sum(sizes)} bytes; "
+            f"an entry holds 1 to {MAX_FILES} files and at most {MAX_BYTES >> 20} MiB"
+        )
+
+
+def _sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()

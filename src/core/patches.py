@@ -1,0 +1,79 @@
+"""Changes to other packages and to the environment, recorded so that they can be taken back."""
+
+import functools
+import inspect
+import os
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import wrapt
+
+_MISSING = object()
+
+
+class Patches:
+    """A set of changes. One that someone else has since built on cannot be removed, so it turns inert instead."""
+
+    def __init__(self) -> None:
+        self.live = True
+        self._undo: list[Callable[[], object]] = []
+
+    def __enter__(self) -> "Patches":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.undo()
+
+    def set(self, owner: object, name: str, value: object) -> None:
+        previous = vars(owner).get(name, _MISSING)
+        setattr(owner, name, value)
+
+        def restore() -> None:
+            if vars(owner).get(name, _MISSING) is not value:
+                return
+            if previous is _MISSING:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, previous)
+
+        self.on_undo(restore)
+
+    def around(self, owner: object, name: str, hook: Callable[..., Any]) -> None:
+        """Route calls of a module's function or a class's method through `hook(original, *args, **kwargs)`."""
+        found = inspect.getattr_static(owner, name)
+        binder = type(found) if isinstance(found, staticmethod | classmethod) else None
+        original = found.__func__ if binder else found
+
+        @functools.wraps(original)
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            return hook(original, *args, **kwargs) if self.live else original(*args, **kwargs)
+
+        self.set(owner, name, binder(patched) if binder else patched)
+
+    def variable(self, name: str, value: str) -> None:
+        previous = os.environ.get(name)
+        os.environ[name] = value
+        self.on_undo(lambda: restore_variable(name, ours=value, theirs=previous))
+
+    def on_import(self, module: str, hook: Callable[[ModuleType], object]) -> None:
+        """Call `hook` as soon as the program has imported `module`, which may be now or never."""
+        wrapt.register_post_import_hook(lambda loaded: hook(loaded) if self.live else None, module)
+
+    def on_undo(self, action: Callable[[], object]) -> None:
+        self._undo.append(action)
+
+    def undo(self) -> None:
+        self.live = False
+        while self._undo:
+            self._undo.pop()()
+
+
+def restore_variable(name: str, *, ours: str, theirs: str | None) -> None:
+    """Give a variable its earlier value, unless the program has set it since."""
+    if os.environ.get(name) != ours:
+        return
+    if theirs is None:
+        del os.environ[name]
+    else:
+        os.environ[name] = theirs

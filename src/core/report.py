@@ -1,0 +1,89 @@
+"""What a job did, by rank."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class LateCompile:
+    """A kernel or graph that was first needed after the first step of a phase."""
+
+    name: str
+    phase: str
+    step: int | None
+    cause: str
+
+    def __str__(self) -> str:
+        when = f"after barrier {self.phase!r}" if self.step is None else f"at {self.phase} step {self.step}"
+        return f"{self.name} compiled {when}: {self.cause}"
+
+
+@dataclass(frozen=True)
+class Figures:
+    """The work of one rank and its worker processes, or the sum over ranks."""
+
+    compiled: int = 0
+    received: int = 0
+    cached: int = 0
+    launchers: int = 0
+    tuned: int = 0
+    damaged: int = 0
+    fallbacks: int = 0
+    compile_s: float = 0.0
+    wait_s: float = 0.0
+    late: tuple[LateCompile, ...] = ()
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> "Figures":
+        late = tuple(LateCompile(**fields) for fields in values.get("late", ()))
+        return cls(**{name: values[name] for name in COUNTS if name in values}, late=late)
+
+
+COUNTS = tuple(field.name for field in dataclasses.fields(Figures) if field.name != "late")
+
+
+@dataclass(frozen=True)
+class Report:
+    """The figures of every rank that has posted some. Printing it gives a table."""
+
+    ranks: Mapping[int, Figures]
+    world_size: int = 1
+
+    @property
+    def total(self) -> Figures:
+        sums = {name: sum(getattr(figures, name) for figures in self.ranks.values()) for name in COUNTS}
+        late = dict.fromkeys(event for figures in self.ranks.values() for event in figures.late)
+        return Figures(**sums, late=tuple(late))
+
+    def metrics(self) -> dict[str, float]:
+        """The totals, named for an experiment logger."""
+        total = self.total
+        values = {name: getattr(total, name) for name in COUNTS} | {"late": len(total.late)}
+        return {f"compile_once/{name}": float(value) for name, value in values.items()}
+
+    def summary(self) -> str:
+        total = self.total
+        longest_wait_s = max((figures.wait_s for figures in self.ranks.values()), default=0.0)
+        ranks = f"{len(self.ranks)} of " * (len(self.ranks) < self.world_size) + plural(self.world_size, "rank")
+        return (
+            f"{ranks}: {plural(total.compiled, 'kernel')} compiled in {total.compile_s:.1f} s, "
+            f"{total.received} received, {total.cached} found in cache, {total.tuned} tuned, "
+            f"{plural(total.fallbacks, 'fallback')}; no rank waited more than {longest_wait_s:.1f} s"
+            + f"; {total.damaged} damaged and rebuilt" * bool(total.damaged)
+            + f"; {len(total.late)} compiled late" * bool(total.late)
+        )
+
+    def __str__(self) -> str:
+        rows = [("rank", *COUNTS)]
+        for label, figures in [*sorted(self.ranks.items()), ("all", self.total)]:
+            cells = (format(getattr(figures, name), ".1f" if name.endswith("_s") else "d") for name in COUNTS)
+            rows.append((str(label), *cells))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
+        return "\n".join([*lines, *map(str, self.total.late)])
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
