@@ -1,0 +1,34 @@
+"""Payloads in the store, in chunks and named by their content."""
+
+import hashlib
+from functools import partial
+
+from ..errors import DamagedEntryError
+from .link import Keys, Link
+
+# A value over 8 MiB kills the connection, and so does a write of 65,536 bytes on torch 2.7.
+CHUNK_BYTES = 60_000
+MAX_BYTES = 260 << 20
+
+
+def digest_of(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def upload(link: Link, data: bytes) -> None:
+    digest = digest_of(data)
+    for start in range(0, len(data), CHUNK_BYTES):
+        link.call(partial(Keys.set, key=f"blob/{digest}/{start}", value=data[start : start + CHUNK_BYTES]))
+
+
+def download(link: Link, digest: str, size: int) -> bytes:
+    if not 0 <= size <= MAX_BYTES:
+        raise DamagedEntryError(f"a payload of {size} bytes is past the limit of {MAX_BYTES}")
+    chunks = []
+    for start in range(0, size, CHUNK_BYTES):
+        chunks.append(link.call(partial(Keys.read, key=f"blob/{digest}/{start}")) or b"")
+        if len(chunks[-1]) != min(CHUNK_BYTES, size - start):
+            break
+    if digest_of(data := b"".join(chunks)) != digest:
+        raise DamagedEntryError("the payload in the store does not match its checksum")
+    return data

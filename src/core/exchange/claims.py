@@ -1,0 +1,204 @@
+"""Decides which process of a job builds an entry, and hands the result to the others.
+
+A claim is a lease, not a lock: it is timed on the waiter's clock, and two ranks may build one entry after a timeout.
+What is guaranteed is that the first publication wins, and that every rank is given that one.
+"""
+
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from ..log import log, printable
+from . import blobs, shelves
+from .link import Keys, Link, polls
+from .records import UPLOADING, Record, State
+
+NOTICE_S = 5.0
+_SUSPECT_WAIT_S = 0.5
+
+
+@dataclass
+class Lease:
+    """Leave to build an entry. `record` is `None` when a peer's failure or silence has let every waiter build it."""
+
+    name: str
+    record: Record | None
+    overdue: bool = False
+    renewed_at: float = 0.0
+
+
+@dataclass
+class Patience:
+    """How long this process waits, and what it has learnt of its peers."""
+
+    grace_s: float
+    timeout_s: Callable[[], float]
+    leader_serves: bool = True
+
+    def left_waiting(self) -> None:
+        # Halving bounds the grace that a rank pays in its whole life at twice the setting.
+        self.leader_serves = False
+        self.grace_s /= 2
+
+
+class Claims:
+    def __init__(self, link: Link, *, attempt: int, stack: str, own_node: Record, patience: Patience) -> None:
+        self.link = link
+        self.attempt = attempt
+        self.lists = shelves.Lists(f"{attempt}/lists/{stack}")
+        self._rank = link.seat.rank
+        self._stack = stack
+        self._own_node = own_node
+        self._patience = patience
+        self._suspects: set[object] = set()
+
+    def find(self, name: str, label: str) -> Record | None:
+        """The publication, if there is one or a warm node can make one. Never waits for a build."""
+        outcome = self._wait(name, label, before_claim=None)
+        return outcome if isinstance(outcome, Record) else None
+
+    def acquire(self, name: str, label: str, before_claim: Callable[[], object] = lambda: None) -> Record | Lease:
+        """Wait for the publication, or for this process's turn to build."""
+        outcome = self._wait(name, label, before_claim)
+        assert outcome is not None
+        return outcome
+
+    def try_acquire(self, name: str) -> Lease | None:
+        """Claim an entry that no one has or is building, with no grace for rank 0."""
+        text, record = self.link.call(partial(self._look, name=name))
+        return self._claim(name, text) if record.state is State.OPEN else None
+
+    def under_way(self, names: Sequence[str]) -> list[bool]:
+        """For each entry, whether it is still to be built."""
+        records = self.link.call(lambda keys: [self._look(keys, name)[1] for name in names])
+        return [record.state in (State.OPEN, State.CLAIMED) and record.rank not in self._suspects for record in records]
+
+    def publish(self, name: str, data: bytes) -> Record:
+        """Publish a result. Gives the publication that stands, which is another's if that came first."""
+        ours = Record(State.DONE, self._rank, self.attempt, blobs.digest_of(data), len(data))
+        key = self._key(name)
+        text = self.link.call(partial(Keys.peek, key=key))
+        if Record.parse(text, self.attempt).state is not State.DONE:
+            blobs.upload(self.link, data)
+        while (record := Record.parse(text, self.attempt)).state is not State.DONE:
+            text = self.link.call(partial(Keys.swap, key=key, old=text, new=str(ours)))
+        self._suspects.discard(record.rank)
+        return record
+
+    def download(self, record: Record) -> bytes:
+        return blobs.download(self.link, record.token, record.number)
+
+    def renew(self, lease: Lease) -> None:
+        """Tell waiters of progress."""
+        now = time.monotonic()
+        if lease.record and now - lease.renewed_at > min(1.0, self._patience.timeout_s() / 10):
+            lease.renewed_at = now
+            self._amend(lease, replace(lease.record, number=lease.record.number + 1))
+
+    def release(self, lease: Lease, error: str | None = None) -> None:
+        """Give a claim up. After an error all waiters build at once, so that each meets the error for itself."""
+        if lease.record:
+            self._amend(lease, Record(State.FAILED, self._rank, self.attempt, note=error) if error else Record())
+            lease.record = None
+
+    def offer(self, name: str) -> None:
+        """Say that this node has an entry, and upload it if a peer is building it. Does not wait."""
+
+        def post(keys: Keys) -> None:
+            record = Record.parse(keys.swap(self._key(name), "", str(self._own_node)), self.attempt)
+            if record.state is State.CLAIMED and record.number != UPLOADING:
+                shelves.ask(keys, self._own_node.token, name)
+
+        self.link.submit(post)
+
+    def decline(self, name: str, offer: Record) -> None:
+        """Answer a request for an entry that the node no longer has, so that the waiters claim it."""
+        self.release(Lease(name, replace(offer, state=State.CLAIMED, number=UPLOADING)))
+
+    def _wait(self, name: str, label: str, before_claim: Callable[[], object] | None) -> Record | Lease | None:
+        started = progressed = time.monotonic()
+        seen, noticed = None, False
+        for now in polls():
+            text, record = self.link.call(partial(self._look, name=name))
+            if text != seen:
+                seen, progressed = text, now
+            if record.state is State.DONE:
+                self._suspects.discard(record.rank)
+                self._patience.leader_serves |= record.rank == 0
+                return record
+            if record.state is State.OFFERED:
+                self.link.call(partial(self._request, name=name, text=text, offer=record))
+            elif before_claim is None and record.number != UPLOADING:
+                return None
+            elif record.state is State.FAILED:
+                log.debug("rank %d failed at %s: %s", record.rank, label, printable(record.note))
+                return Lease(name, None)
+            elif record.state is State.CLAIMED:
+                if self._is_overdue(record, label, now - progressed):
+                    lease = self._claim(name, text) if before_claim else None
+                    return Lease(name, lease.record if lease else None, overdue=True)
+                if now - started > NOTICE_S and not noticed:
+                    noticed = True
+                    self._give_notice(name, label, record, now - started)
+            elif before_claim and not self._defers_to_leader(now - started):
+                before_claim()
+                if lease := self._claim(name, text):
+                    return lease
+        raise AssertionError("polls() is endless")
+
+    def _look(self, keys: Keys, name: str) -> tuple[str, Record]:
+        text = keys.peek(self._key(name))
+        record = Record.parse(text, self.attempt)
+        # The node's own entry is missing or damaged, or the caller would not be here.
+        excluded = self._suspects | {self._own_node.token}
+        if record.state is State.OPEN and text != str(Record()):
+            record = self.lists.holder(keys, name, excluded) or record
+        elif record.state is State.OFFERED and record.rank in self._suspects:
+            record = Record()
+        return text, record
+
+    def _request(self, keys: Keys, name: str, text: str, offer: Record) -> None:
+        key, claim = self._key(name), str(replace(offer, state=State.CLAIMED, number=UPLOADING))
+        if keys.swap(key, text, claim) == claim and not shelves.ask(keys, offer.token, name):
+            keys.swap(key, claim, str(Record()))
+
+    def _claim(self, name: str, text: str) -> Lease | None:
+        record = Record(State.CLAIMED, self._rank, self.attempt, uuid.uuid4().hex)
+        standing = self.link.call(partial(Keys.swap, key=self._key(name), old=text, new=str(record)))
+        return Lease(name, record, renewed_at=time.monotonic()) if standing == str(record) else None
+
+    def _amend(self, lease: Lease, record: Record) -> None:
+        self.link.submit(partial(Keys.swap, key=self._key(lease.name), old=str(lease.record), new=str(record)))
+        lease.record = record
+
+    def _defers_to_leader(self, waited_s: float) -> bool:
+        patience = self._patience
+        if self._rank == 0 or not patience.leader_serves or 0 in self._suspects:
+            return False
+        if waited_s < min(patience.grace_s, patience.timeout_s()):
+            return True
+        patience.left_waiting()
+        return False
+
+    def _is_overdue(self, claim: Record, label: str, silent_s: float) -> bool:
+        if claim.rank in self._suspects:
+            return silent_s > _SUSPECT_WAIT_S
+        if silent_s <= self._patience.timeout_s():
+            return False
+        self._suspects.add(claim.rank)
+        log.warning(
+            "rank %d has made no progress on %s for %.0f s, so rank %d does the work itself. "
+            "If that rank is only slow, raise wait_timeout_s.",
+            *(claim.rank, label, silent_s, self._rank),
+        )
+        return True
+
+    def _give_notice(self, name: str, label: str, claim: Record, waited_s: float) -> None:
+        """Only the first waiter speaks, or a thousand ranks would print a thousand lines."""
+        if self.link.call(partial(Keys.add, key=f"{self.attempt}/notice/{name}", amount=1)) == 1:
+            log.info("rank %d has waited %.0f s for %s from rank %d", self._rank, waited_s, label, claim.rank)
+
+    def _key(self, name: str) -> str:
+        return f"entry/{self._stack}/{name}"

@@ -1,0 +1,138 @@
+"""Our own client of the job's `TCPStore`, on which no call can outlast its deadline."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from concurrent.futures import TimeoutError as FutureTimeoutError
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from ..errors import StoreLostError
+from ..log import describe
+
+PROTOCOL = 1
+_T = TypeVar("_T")
+_ABSENT = "\x01"
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A rank's place in a job."""
+
+    host: str
+    port: int
+    rank: int
+    world_size: int
+
+
+class Keys:
+    """The store's operations under our prefix. Each is one round trip, and can block if the server is frozen."""
+
+    def __init__(self, seat: Seat, timeout_s: float) -> None:
+        from torch._C._distributed_c10d import PrefixStore, TCPStore
+
+        client = TCPStore(seat.host, seat.port, timeout=timedelta(seconds=timeout_s), wait_for_workers=False)
+        self._store: Any = PrefixStore(f"compile_once/{PROTOCOL}", client)
+
+    def peek(self, key: str) -> str:
+        """The value, or "" for a key that is not set. `get` would block on that."""
+        return self.swap(key, _ABSENT, _ABSENT)
+
+    def swap(self, key: str, old: str, new: str) -> str:
+        """Replace `old` by `new` atomically, where "" stands for not set. Returns the value afterwards."""
+        value: str = self._store.compare_set(key, old, new).decode(errors="replace")
+        return "" if value == _ABSENT else value
+
+    def add(self, key: str, amount: int) -> int:
+        return int(self._store.add(key, amount))
+
+    def set(self, key: str, value: str | bytes) -> None:
+        self._store.set(key, value)
+        self._confirm(key)
+
+    def append(self, key: str, text: str) -> None:
+        self._store.append(key, text)
+        self._confirm(key)
+
+    def read(self, key: str) -> bytes | None:
+        return bytes(self._store.get(key)) if self._store.check([key]) else None
+
+    def await_value(self, key: str) -> bytes:
+        """Block until the key is set. Only for a connection that has no other use."""
+        self._store.set_timeout(timedelta(days=20))
+        return bytes(self._store.get(key))
+
+    def delete(self, key: str) -> None:
+        self._store.delete_key(key)
+
+    def _confirm(self, key: str) -> None:
+        # A write has no reply, and torch 2.7 drops a connection on some runs of unanswered writes.
+        self._store.check([key])
+
+
+class Link:
+    """Makes every call on one thread, because the client ignores its timeout when the server is frozen.
+
+    After the first failure the link is lost for good, and every call raises `StoreLostError` at once.
+    """
+
+    def __init__(self, seat: Seat, timeout_s: float) -> None:
+        self.seat = seat
+        self.timeout_s = timeout_s
+        self.lost: str | None = None
+        self._calls: queue.SimpleQueue[tuple[Callable[[Keys], Any], Future[Any]] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="compile-once-store", daemon=True)
+        self._thread.start()
+
+    def submit(self, action: Callable[[Keys], _T]) -> "Future[_T]":
+        """Queue an action without waiting for it. Actions run in order."""
+        future: Future[_T] = Future()
+        if not self.lost:
+            self._calls.put((action, future))
+        return future
+
+    def result(self, future: "Future[_T]") -> _T:
+        if future.done() or not self.lost:
+            try:
+                return future.result(self.timeout_s)
+            except FutureTimeoutError:
+                self.lost = f"has not answered for {self.timeout_s:g} s"
+        raise self._error()
+
+    def call(self, action: Callable[[Keys], _T]) -> _T:
+        return self.result(self.submit(action))
+
+    def close(self) -> None:
+        """Finish what is queued, and disconnect."""
+        self._calls.put(None)
+        self._thread.join(0.1 if self.lost else self.timeout_s)
+        self.lost = self.lost or "was left"
+
+    def _error(self) -> StoreLostError:
+        return StoreLostError(f"The job's store at {self.seat.host}:{self.seat.port} {self.lost}")
+
+    def _serve(self) -> None:
+        keys = None
+        while call := self._calls.get():
+            action, future = call
+            try:
+                if self.lost:
+                    raise self._error()
+                keys = keys or Keys(self.seat, self.timeout_s)
+                future.set_result(action(keys))
+            except (RuntimeError, OSError) as error:  # torch reports every network failure as one of these
+                self.lost = self.lost or f"is gone ({describe(error)})"
+                future.set_exception(self._error())
+            except Exception as error:
+                future.set_exception(error)
+
+
+def polls(longest_s: float = 0.1) -> Iterator[float]:
+    """Yields the time, at once and then after pauses of a tenth of the wait so far, which bounds the delay they add."""
+    started = time.monotonic()
+    while True:
+        yield (now := time.monotonic())
+        time.sleep(min(longest_s, 0.002 + (now - started) / 10))

@@ -1,0 +1,46 @@
+"""The one value that the store holds for each entry. Every change to it is a compare-and-swap.
+
+::
+
+    OPEN ──claim──▶ CLAIMED ──publish──▶ DONE        DONE is final, and holds across attempts;
+      │               ▲  └───fail─────▶ FAILED       any other state of an earlier attempt counts as OPEN.
+      └──offer──▶ OFFERED (a request claims it on behalf of the warm node)
+"""
+
+import json
+from dataclasses import astuple, dataclass
+from enum import Enum
+
+
+class State(str, Enum):
+    OPEN = "open"
+    OFFERED = "offered"
+    CLAIMED = "claimed"
+    FAILED = "failed"
+    DONE = "done"
+
+
+@dataclass(frozen=True)
+class Record:
+    state: State = State.OPEN
+    rank: int = -1
+    attempt: int = -1
+    token: str = ""  # CLAIMED: the lease. OFFERED, and CLAIMED by request: the mailbox. DONE: the payload's digest.
+    number: int = 0  # CLAIMED: a count of progress, or UPLOADING. DONE: the payload's size.
+    note: str = ""  # FAILED: the error.
+
+    def __str__(self) -> str:
+        return json.dumps(astuple(self))
+
+    @classmethod
+    def parse(cls, text: str, attempt: int) -> "Record":
+        """What a value means to a rank of `attempt`. Anything unreadable is OPEN."""
+        try:
+            state, rank, made_in, token, number, note = json.loads(text)
+            record = cls(State(state), int(rank), int(made_in), str(token), int(number), str(note))
+        except (ValueError, TypeError, OverflowError):
+            return cls()
+        return record if record.state is State.DONE or record.attempt >= attempt else cls()
+
+
+UPLOADING = -1
