@@ -1,0 +1,158 @@
+"""The Lightning callback. It works with both `lightning` and `pytorch_lightning`."""
+
+import functools
+import importlib
+import importlib.util
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ..core.job import Job
+from ..core.patches import Patches
+from ..core.phases import SETUP
+from ..core.report import Report
+from ..core.settings import Settings, method_takes
+from ..core.warmup.rehearsal import copy_of
+from ._driver import Driver, MetricsSink
+
+_PACKAGES = [
+    name for name in ("lightning.pytorch", "pytorch_lightning") if importlib.util.find_spec(name.split(".")[0])
+]
+if not _PACKAGES:
+    raise ImportError("The Lightning callback needs Lightning, which is not installed: pip install lightning")
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback as _Callback
+else:
+    # Each package accepts only subclasses of its own class.
+    _Callback = type("_Callback", tuple(importlib.import_module(name).Callback for name in _PACKAGES), {})
+
+_REHEARSABLE = {"SingleDeviceStrategy", "DDPStrategy", "FSDPStrategy", "ModelParallelStrategy"}
+
+
+class CompileOnce(_Callback):
+    """Compiles each Triton kernel once per job. The keywords are the fields of `compile_once.Settings`.
+
+    Construct it before the model: the constructor already places the caches and guards the workers.
+    """
+
+    @method_takes(Settings)
+    def __init__(self, **keywords: Any) -> None:
+        self._driver = Driver(keywords)
+        self._patches = Patches()
+
+    @property
+    def job(self) -> Job:
+        """The current job, or the last one after a run has ended."""
+        return self._driver.job
+
+    def report(self) -> Report:
+        return self._driver.report()
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._driver.begin(self._driver.open().barrier(SETUP))
+        # No hook follows `configure_model` on every rank and in every stage. This call does.
+        self._before_next(trainer.strategy, "setup", self._set_up_strategy)
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._patches.undo()
+        self._driver.close()
+        self._driver.log_figures(_sink(trainer))
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._patches.undo()
+        self._driver.close(exception)
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        self._begin_step(trainer, "train", trainer.fit_loop.total_batch_idx, "training_step")
+
+    def on_validation_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._begin_step(trainer, f"validation loader {dataloader_idx}", batch_idx, "validation_step")
+
+    def on_test_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._begin_step(trainer, f"test loader {dataloader_idx}", batch_idx, "test_step")
+
+    def on_predict_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._begin_step(trainer, f"predict loader {dataloader_idx}", batch_idx, "predict_step")
+
+    def _end_step(self, trainer: Any, *_: Any, **__: Any) -> None:
+        self._patches.undo()
+        self._driver.end_step(_sink(trainer))
+
+    def _start_loop(self, *_: Any, **__: Any) -> None:
+        self._driver.start_loop()
+
+    on_train_batch_end = on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _end_step
+    on_validation_start = on_test_start = on_predict_start = _start_loop
+
+    def _set_up_strategy(self, set_up: Callable[..., None], trainer: Any) -> None:
+        # Ranks meet before the wrapper's first collective. FSDP may launch kernels as it wraps, hence a scope again.
+        self._driver.begin(self.job.step(SETUP, 0, first=True))
+        set_up(trainer)
+        self._driver.end()
+
+    def _begin_step(self, trainer: Any, phase: str, number: int, method: str) -> None:
+        self._driver.begin_step(phase, number)
+        if not self._driver.wants_warm_up(phase):
+            return
+        if reason := _why_not_rehearsable(trainer, method):
+            self._driver.skip_warm_up(reason)
+        else:
+            # By then every other hook has run, and the step's arguments are exactly the real ones.
+            self._before_next(trainer.strategy, method, functools.partial(self._rehearse_then_step, trainer))
+
+    def _rehearse_then_step(self, trainer: Any, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def rehearsal() -> None:
+            output = step(*copy_of(args), **copy_of(kwargs))
+            loss = output.get("loss") if isinstance(output, Mapping) else output
+            if trainer.training and isinstance(loss, torch.Tensor) and loss.requires_grad:
+                loss.backward()  # type: ignore[no-untyped-call]
+
+        with Patches() as muted:
+            package = next(name for name in _PACKAGES if isinstance(trainer, importlib.import_module(name).Trainer))
+            dummy = importlib.import_module(f"{package}.loggers.logger").DummyLogger
+            muted.set(trainer, "_loggers", [dummy() for _ in trainer.loggers])
+            if trainer._results is not None:
+                muted.set(trainer._results, "log", torch.compiler.disable(lambda *_, **__: None))  # type: ignore[no-untyped-call]
+            self._driver.warm_up(rehearsal, trainer.strategy.model)
+        return step(*args, **kwargs)
+
+    def _before_next(self, strategy: Any, method: str, hook: Callable[..., Any]) -> None:
+        """Route the next call of a strategy's method, and only that one, through `hook(method, ...)`."""
+        self._patches.undo()
+        self._patches = patches = Patches()
+
+        def once(*args: Any, **kwargs: Any) -> Any:
+            patches.undo()
+            return hook(getattr(strategy, method), *args, **kwargs)
+
+        patches.set(strategy, method, once)
+
+
+def _why_not_rehearsable(trainer: Any, method: str) -> str | None:
+    kinds = {kind.__name__ for kind in type(trainer.strategy).__mro__}
+    if "DeepSpeedStrategy" in kinds or kinds.isdisjoint(_REHEARSABLE):
+        return f"the state of {type(trainer.strategy).__name__} cannot be put back"
+    if trainer.training and not trainer.lightning_module.automatic_optimization:
+        return "with manual optimization, training_step also steps the optimizer"
+    code = getattr(getattr(trainer.lightning_module, method), "__code__", None)
+    if code and "dataloader_iter" in code.co_varnames[: code.co_argcount]:
+        return f"{method} takes its batches from dataloader_iter, which would lose one"
+    return None
+
+
+def _sink(trainer: Any) -> MetricsSink | None:
+    """`LightningModule.log` raises in most hooks, and would show up in `callback_metrics`."""
+
+    def log_metrics(metrics: dict[str, float]) -> None:
+        for logger in trainer.loggers:
+            logger.log_metrics(metrics, step=trainer.fit_loop.epoch_loop._batches_that_stepped)
+
+    return log_metrics if trainer.is_global_zero and trainer.loggers else None

@@ -1,0 +1,228 @@
+"""Wires the parts together for one process, and takes them apart again."""
+
+import atexit
+import contextlib
+import dataclasses
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+
+from . import resources
+from .compilers import inductor_pool, workshop
+from .compilers.hooks import Compilers
+from .compilers.late import GraphWatch
+from .compilers.workshop import Workshop
+from .exchange import groups
+from .exchange.claims import Claims
+from .faults import Faults
+from .guards import fork, streaming
+from .handoff import Handoff
+from .log import log
+from .membership import Membership
+from .patches import Patches
+from .phases import Phases
+from .progress import Progress
+from .report import Figures, Report, plural
+from .settings import Settings
+from .tally import Tally
+
+
+class Activation:
+    """What all the nested `Job` handles of a process share."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.is_open = False
+        self._start()
+
+    @property
+    def is_owner(self) -> bool:
+        """False in a forked child, which holds a copy of the parent's activation and must not use its threads."""
+        return self.is_open and self._pid == os.getpid()
+
+    def _start(self) -> None:
+        self.faults = Faults(strict=self.settings.strict)
+        self.phases = Phases()
+        self.shop: Workshop | None = None
+        self.membership = Membership(self.settings, self.faults, None)
+        self._tally = Tally()
+        self._graphs = GraphWatch()
+        self._patches = Patches()
+        self._compilers = Compilers(self.settings, self._patches, self.faults)
+        self._progress: Progress | None = None
+        self._pid = os.getpid()
+        self._has_announced = False
+        self._summarised: Figures | None = None
+        self.is_open = True
+        try:
+            fork.arm(self._patches, in_child=_after_fork)
+            streaming.install(self._patches, self.faults)
+            if _is_a_ranks_worker():
+                self._has_announced, self._summarised = True, self.figures()
+                return
+            self._install_compilers()
+            with self.faults.shield("watching for the process group", "its store is joined at the first barrier"):
+                groups.watch(self._patches, on_init=self._on_group_init, on_destroy=self._on_group_destroy)
+            self.join()
+            atexit.register(self.close)
+        except BaseException:
+            self._dismantle()
+            raise
+
+    def _install_compilers(self) -> None:
+        if parent := Handoff.inherited():
+            parent.disown()
+        workshop.use(None)
+        with self.faults.shield("hooking into the compilers", "each rank compiles for itself"):
+            self._compilers.install(share_of_cpus=lambda: self.membership.share_of_cpus())
+            if handoff := self._compilers.handoff:
+                members = self.membership = Membership(self.settings, self.faults, handoff)
+                self._tally = Tally(handoff.journal)
+                self.shop = Workshop(
+                    handoff,
+                    tally=self._tally,
+                    faults=self.faults,
+                    phases=self.phases,
+                    peers=self._peers,
+                    wait_timeout_s=members.wait_timeout_s,
+                    threads=members.share_of_cpus if self.settings.share_work else resources.compile_slots,
+                    rank=lambda: members.rank,
+                    users_manager=self._compilers.users_manager,
+                )
+                workshop.use(self.shop)
+
+    def _peers(self) -> Claims | None:
+        self.announce()
+        return self.membership.claims()
+
+    def join(self) -> None:
+        self.membership.join(self.shop.supply if self.shop else None)
+        if self.membership.session:
+            self.announce()
+
+    def announce(self) -> None:
+        """The opening line waits until the rank is known, or the first work arrives."""
+        if self._has_announced:
+            return
+        self._has_announced = True
+        if self.membership.rank != 0:
+            return
+        places = "; ".join(
+            f"{name}'s cache is {place.folder}" + (f", as {place.wanted} {place.reason}" if place.reason else "")
+            for name, place in self._compilers.places.items()
+        )
+        what = "sharing Triton kernels" if self.shop else "guarding forks only, with no usable Triton,"
+        log.info("%s on %s; %s", what, plural(self.membership.world_size, "rank"), places)
+        if self.shop:
+            self._progress = Progress(self._tally)
+
+    def figures(self) -> Figures:
+        return dataclasses.replace(Figures.from_dict(self._tally.counts()), late=tuple(self.phases.late))
+
+    def report(self, *, fresh: bool = True) -> Report:
+        if self._pid != os.getpid():
+            return Report({})
+        return self.membership.report(self.figures(), fresh=fresh)
+
+    def check_graphs(self) -> None:
+        with self.faults.shield("reading Dynamo's records", "late graphs are not reported"):
+            self._graphs.check(self.phases, speak=self.membership.rank == 0)
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """A stretch in which kernels are expected to compile. It waits for no one."""
+        self.join()
+        self.announce()
+        with contextlib.ExitStack() as stack:
+            with self.faults.shield("stretching collective timeouts", "they stay as they are"):
+                if fixed_s := stack.enter_context(self.membership.timeouts.stretched(self.settings.barrier_timeout_s)):
+                    alarm = threading.Timer(fixed_s / 2, self._warn_of_timeout, (fixed_s, self._tally.counts()))
+                    alarm.daemon = True
+                    alarm.start()
+                    stack.callback(alarm.join)
+                    stack.callback(alarm.cancel)
+            stack.enter_context(self.phases.expecting_compiles())
+            try:
+                yield
+            finally:
+                self.membership.post(self.figures())
+
+    def _warn_of_timeout(self, fixed_s: float, before: dict[str, float]) -> None:
+        now = self._tally.counts()
+        if now.get("busy") or now.get("compiled") != before.get("compiled"):
+            self.faults.warn_once(
+                "fixed timeout",
+                f"kernels have been compiling for {fixed_s / 2:g} s, and this version of torch cannot stretch the "
+                f"{fixed_s:g} s timeout of a process group. If a collective times out, raise "
+                "init_process_group(timeout=...), which is DDPStrategy(timeout=...) or Composer's dist_timeout.",
+            )
+
+    def warm_up(self, step: Callable[[], object], objects: Sequence[object]) -> None:
+        from .warmup.rehearsal import rehearse
+
+        ranks_on_host = self.membership.ranks_on_these_cpus()
+        with self.scope():
+            if self.shop and self._compilers.shares_tuning:
+                from .compilers.tuning import scouting
+
+                with scouting(self.shop) as provisional:
+                    rehearse(step, objects, ranks_on_host)
+                # A step may hold collectives, so ranks must make the same number of passes, warm or cold.
+                if not provisional and self.membership.world_size == 1:
+                    return
+            rehearse(step, objects, ranks_on_host)
+
+    def close(self, *, failed: bool = False) -> None:
+        try:
+            if self.is_owner:
+                if self.shop:
+                    self.shop.pool.close()
+                self._sign_out(linger=not failed)
+        finally:
+            self._dismantle()
+
+    def _sign_out(self, *, linger: bool) -> None:
+        own = self.figures()
+        if own == self._summarised and not self.membership.session:
+            return
+        self._summarised = own
+        self.announce()
+        if report := self.membership.sign_out(own, linger=linger):
+            log.info("%s", report.summary())
+
+    def _dismantle(self) -> None:
+        if self.is_owner:
+            self.membership.disconnect()
+            if self._progress:
+                self._progress.close()
+            self._tally.counts()  # Reads the journal, before it goes with the run's folder.
+        if self.is_open:
+            self.is_open = False
+            atexit.unregister(self.close)
+            self._patches.undo()
+            workshop.use(None)
+
+    def _on_group_init(self) -> None:
+        if self.is_owner:
+            self.join()
+        else:  # A child that was forked to be a rank, as by Lightning's ddp_fork.
+            self._dismantle()
+            self._start()
+
+    def _on_group_destroy(self) -> None:
+        """Holding on to a store that rank 0 hosts would hand its old keys to the next `init_process_group`."""
+        session = self.membership.session
+        if self.is_owner and session and session.seat != groups.launcher_seat():
+            self._sign_out(linger=True)
+
+
+def _after_fork() -> None:
+    workshop.after_fork()
+    inductor_pool.after_fork()
+
+
+def _is_a_ranks_worker() -> bool:
+    """A spawned worker may run the script's `activate()` again, with the variables that name its parent's seat."""
+    parent = Handoff.inherited()
+    parents_pass = parent.read_pass() if parent else None
+    return parents_pass is not None and parents_pass.seat == groups.launcher_seat()

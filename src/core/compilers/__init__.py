@@ -1,0 +1,1 @@
+"""The only code that knows the internals of Triton and Inductor."""

@@ -1,0 +1,119 @@
+"""Places the compilers' caches and installs every hook into Triton and Inductor, as far as their versions allow."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import filelock
+
+from ..cache import entry as entry_format
+from ..cache.placement import Place, network_type, place
+from ..cache.runs import RunFolder
+from ..faults import Faults
+from ..handoff import VARIABLE, Handoff
+from ..log import log
+from ..patches import Patches
+from ..report import plural
+from ..settings import Settings
+from . import inductor_pool, versions
+from .versions import CACHE_VARIABLE, INDUCTOR_VARIABLE, MANAGER_VARIABLE
+
+
+class Compilers:
+    """`handoff` stays `None` if Triton is missing or not recognised: caches are placed, but nothing is shared."""
+
+    def __init__(self, settings: Settings, patches: Patches, faults: Faults) -> None:
+        self.handoff: Handoff | None = None
+        self.places: dict[str, Place] = {}
+        self.shares_tuning = False
+        self.users_manager: type | None = None
+        self._settings, self._patches, self._faults = settings, patches, faults
+        self._variables: dict[str, tuple[str, str | None]] = {}
+
+    def install(self, share_of_cpus: Callable[[], int]) -> None:
+        inductors = self._place("Inductor", versions.inductors_folder(), private=False)
+        if inductors != versions.inductors_folder():
+            self._set(INDUCTOR_VARIABLE, str(inductors))
+            inductor_pool.forget_cache_folder()
+            self._patches.on_undo(inductor_pool.forget_cache_folder)
+        if not versions.triton_installed():
+            return
+        reason = versions.why_unsupported()
+        home = self._place("Triton", versions.tritons_folder(), private=True)
+        if reason:
+            self._set(CACHE_VARIABLE, str(self._own_folder(home)))
+            log.warning("%s, so kernels are not shared. Each rank has a cache folder of its own.", reason)
+        else:
+            self._share_kernels(home / f"v{entry_format.FORMAT}" / versions.stack_id(), share_of_cpus)
+
+    def _share_kernels(self, root: Path, share_of_cpus: Callable[[], int]) -> None:
+        from . import inductor_bundles, inductor_tuning, kernel_hooks, manager, tuning
+
+        _warn_of_earlier_kernels(kernel_hooks.compiled_so_far)
+        patches = self._patches
+        run = RunFolder(root)
+        patches.on_undo(run.remove)
+        kernel_hooks.install(patches)
+        self.users_manager = kernel_hooks.select_manager(patches)
+        self._set(CACHE_VARIABLE, str(root))
+        self._set(MANAGER_VARIABLE, manager.PATH)
+        self._variables |= inductor_pool.WorkerPools(patches, self._faults, share_of_cpus).variables
+        settings = dataclasses.asdict(self._settings)
+        self.handoff = Handoff(settings, root.name, str(root), str(run.path), time.time(), self._variables)
+        patches.variable(VARIABLE, str(self.handoff))
+        inductor_bundles.install(patches)
+        inductor_tuning.install(patches)
+        if reason := tuning.why_unsupported():
+            log.warning("%s, so each rank tunes for itself. Kernels are still compiled once.", reason)
+        else:
+            tuning.install(patches)
+            self.shares_tuning = True
+
+    def _place(self, compiler: str, stock: Path, *, private: bool) -> Path:
+        chosen = self._settings.cache_dir
+        wanted = Path(chosen, compiler.lower()) if chosen else stock
+        found = self.places[compiler] = place(wanted, compiler.lower(), private=private, allow_network=bool(chosen))
+        if found.unusable:
+            log.warning("%s's cache folder %s %s, so %s is used", compiler, wanted, found.reason, found.folder)
+        elif chosen and (network := network_type(wanted)):
+            self._faults.warn_once(
+                "cache_dir",
+                f"cache_dir={chosen!r} is on a network file system ({network}). It is used as you asked, "
+                "but nodes that share a live cache can fail with ESTALE: prefer a local disk.",
+            )
+        return found.folder
+
+    def _own_folder(self, home: Path) -> Path:
+        """The lowest-numbered folder that no live process holds, so that a later job finds it warm."""
+        for number in itertools.count():
+            (folder := home / f"rank-{number}").mkdir(exist_ok=True)
+            lock = filelock.FileLock(folder.with_suffix(".lock"), thread_local=False)
+            with contextlib.suppress(filelock.Timeout):
+                lock.acquire(timeout=0)
+                self._patches.on_undo(functools.partial(_release, lock, os.getpid()))
+                return folder
+        raise AssertionError("count() is endless")
+
+    def _set(self, variable: str, value: str) -> None:
+        self._variables[variable] = (value, os.environ.get(variable))
+        self._patches.variable(variable, value)
+
+
+def _release(lock: filelock.BaseFileLock, owner: int) -> None:
+    if os.getpid() == owner:
+        lock.release()
+
+
+@functools.cache  # Only a process's first activation can tell: later ones would count the kernels of earlier ones.
+def _warn_of_earlier_kernels(count: Callable[[], int]) -> None:
+    if earlier := count():
+        log.warning(
+            "%s compiled before activation, on every rank and in Triton's own folder. "
+            "Activate, or construct the callback, before the model is built.",
+            f"{plural(earlier, 'kernel')} {'was' if earlier == 1 else 'were'}",
+        )

@@ -1,0 +1,64 @@
+"""Brings the kernels that are bundled in Inductor's graph cache in through the node cache.
+
+On a graph-cache hit Inductor writes binaries with no call to the cache manager, and its static launcher then pairs
+the graph's metadata with whichever binary is on disk.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from ..cache import entry as entry_format
+from ..errors import DamagedEntryError
+from ..patches import Patches
+from ..supply import Item, Kind
+from . import ir, workshop
+from .workshop import Workshop
+
+
+def install(patches: Patches) -> None:
+    def patch(module: ModuleType) -> None:
+        if hasattr(getattr(module, "TritonBundler", None), "read_and_emit"):
+            patches.around(module.TritonBundler, "read_and_emit", _read_and_emit)
+
+    patches.on_import("torch._inductor.triton_bundler", patch)
+
+
+def _read_and_emit(original: Callable[[Any], Any], bundle: Any) -> Any:
+    if not (shop := workshop.current()):
+        return original(bundle)
+    with shop.faults.shield("checking a graph's bundled kernels", "they are loaded as Inductor would"):
+        if isinstance(bundle, list):  # Before the static launcher, a bundle is just its kernels.
+            _adopt(shop, bundle)
+            bundle = []
+        else:
+            matching = _adopt(shop, bundle.kernel_artifacts)
+            # A launcher that is left out is rebuilt from its source, through the cache manager.
+            launchers = [static for static in bundle.static_autotuners or () if _keys_of(static) <= matching]
+            bundle = dataclasses.replace(bundle, kernel_artifacts=[], static_autotuners=launchers)
+    return original(bundle)
+
+
+def _adopt(shop: Workshop, kernels: list[Any]) -> set[str]:
+    """Gives the keys of the kernels that are now on this node exactly as they are in the bundle."""
+    matching = set()
+    for kernel in kernels:
+        bundled = {artifact.filename: artifact.payload for artifact in kernel.artifacts}
+        try:
+            manifest = bundled.get(entry_format.MANIFEST, b"")
+            files = entry_format.verified(kernel.kernel_hash, manifest, lambda file, _, b=bundled: b.get(file, b""))  # type: ignore[misc]
+        except DamagedEntryError:
+            if entry_format.MANIFEST in bundled:  # A graph that a stock process cached has none.
+                shop.supply.tally.add("damaged")
+            continue
+        entry = shop.supply.adopt(Item(kernel.kernel_hash, "a kernel of a cached graph", Kind.KERNEL), files)
+        if entry.folder.parent == shop.supply.cache.root and ir.without_ir(entry.files) == ir.without_ir(files):
+            matching.add(kernel.kernel_hash)
+    return matching
+
+
+def _keys_of(static: Any) -> set[str]:
+    from torch._inductor.runtime.runtime_utils import triton_hash_to_path_key
+
+    return {triton_hash_to_path_key(result.kernel.hash) for result in static.kernel.compile_results}

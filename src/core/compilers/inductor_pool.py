@@ -1,0 +1,133 @@
+"""Sizes Inductor's pools of compile workers for the node, and sees that the workers know the job."""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from .. import resources
+from ..faults import Faults
+from ..patches import Patches
+from . import workshop
+
+# Starting a pool takes about as long, so a rank that has compiled this much alone is better off with one.
+OWN_KERNELS_S = 4.0
+_SMALLEST_POOL = 4
+_MODULES = ("torch._inductor.async_compile", "torch._inductor.codecache")  # Since torch 2.4, and before.
+
+
+class WorkerPools:
+    """Rank 0 gets the node's CPUs. Other ranks start no workers, until they turn out to have kernels of their own."""
+
+    def __init__(self, patches: Patches, faults: Faults, share: Callable[[], int]) -> None:
+        self._patches = patches
+        self._faults = faults
+        self._share = share
+        self._own_kernels_s = 0.0
+        self._has_own_kernels = False
+        self._pid = os.getpid()
+        # A pool has the environment of the moment when it started, both before activation and after it ends.
+        stop_workers()
+        patches.on_undo(lambda: stop_workers() if os.getpid() == self._pid else None)
+        # torch 2.7 starts the pool as the module is imported, before we can patch it.
+        self._holding = Patches()
+        patches.on_undo(self._holding.undo)
+        self._holds_start = _MODULES[0] not in sys.modules and "TORCH_WARM_POOL" not in os.environ
+        if self._holds_start:
+            self._holding.variable("TORCH_WARM_POOL", "0")
+        patches.on_import(_MODULES[0], self._install)
+
+    @property
+    def variables(self) -> dict[str, tuple[str, str | None]]:
+        return {"TORCH_WARM_POOL": ("0", None)} if self._holds_start else {}
+
+    def _install(self, module: ModuleType) -> None:
+        self._holding.undo()
+        with self._faults.shield("sizing Inductor's worker pool", "it keeps its stock size"):
+            patches, compiler = self._patches, module.AsyncCompile
+            patches.around(compiler, "triton", self._triton)
+            if hasattr(compiler, "use_process_pool"):
+                patches.around(compiler, "use_process_pool", lambda stock, owner: not self._is_lean() and stock(owner))
+                patches.around(compiler, "warm_pool", lambda stock, owner: None if self._is_lean() else stock(owner))
+                patches.around(module.SubprocPool, "__init__", self._start_pool)
+            if self._holds_start and not hasattr(module, "maybe_warm_pool") and self._rank() == 0:
+                compiler.warm_pool()
+
+    def _rank(self) -> int:
+        shop = workshop.current()
+        return shop.rank() if shop else 0
+
+    def _is_lean(self) -> bool:
+        shop = workshop.current()
+        return bool(shop and shop.peers() and shop.rank()) and not self._has_own_kernels and not _user_chose_size()
+
+    def _start_pool(self, original: Callable[..., None], pool: Any, size: int, *args: Any, **kwargs: Any) -> None:
+        if not _user_chose_size():
+            slots = resources.compile_slots()
+            size = min(size, slots, max(_SMALLEST_POOL, self._share()) if self._rank() else slots)
+        original(pool, size, *args, **kwargs)
+
+    def _triton(self, original: Callable[..., Any], compiler: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._faults.shield("selecting Inductor's ptxas", "ranks may compile a kernel twice"):
+            _use_workers_ptxas()
+        if not (self._is_lean() and (shop := workshop.current())):
+            return original(compiler, *args, **kwargs)
+        before, started = shop.supply.tally.counts(), time.monotonic()
+        kernel = original(compiler, *args, **kwargs)
+        after = shop.supply.tally.counts()
+        if after.get("received") != before.get("received"):
+            self._own_kernels_s = 0.0
+        elif after.get("compiled") != before.get("compiled"):
+            waited_s = after.get("wait_s", 0) - before.get("wait_s", 0)
+            self._own_kernels_s += time.monotonic() - started - waited_s
+            if self._own_kernels_s > OWN_KERNELS_S:
+                self._has_own_kernels = True
+                compiler.warm_pool()
+        return kernel
+
+
+def stop_workers() -> None:
+    for module in _pool_modules():
+        if module._pool_set:
+            module.shutdown_compile_workers()
+            module.AsyncCompile.process_pool.cache_clear()
+
+
+def after_fork() -> None:
+    """The parent's pools have no threads in the child, and work given to them would wait for ever."""
+    for module in _pool_modules():
+        module._pool_set.clear()
+        module.AsyncCompile.pool.cache_clear()
+        module.AsyncCompile.process_pool.cache_clear()
+
+
+def forget_cache_folder() -> None:
+    """torch 2.3 reads its variable once."""
+    with contextlib.suppress(KeyError, AttributeError):
+        sys.modules["torch._inductor.utils"].cache_dir.cache_clear()
+
+
+def _pool_modules() -> list[Any]:
+    loaded = (sys.modules.get(name) for name in _MODULES)
+    return [module for module in loaded if hasattr(module, "_pool_set") and hasattr(module, "AsyncCompile")]
+
+
+def _user_chose_size() -> bool:
+    config = sys.modules["torch._inductor.config"]
+    return "TORCHINDUCTOR_COMPILE_THREADS" in os.environ or config.compile_threads != config.decide_compile_threads()
+
+
+def _use_workers_ptxas() -> None:
+    """Workers switch to the `ptxas` that torch bundles, while a rank remembers the version of Triton's own.
+
+    That version is part of a kernel's key, so one kernel would get two keys. A rank switches as its workers do.
+    """
+    before = os.environ.get("TRITON_PTXAS_PATH")
+    sys.modules["torch._inductor.runtime.compile_tasks"]._set_triton_ptxas_path()
+    if os.environ.get("TRITON_PTXAS_PATH") != before:
+        nvidia = sys.modules.get("triton.backends.nvidia.compiler")
+        for name in ("get_ptxas_version", "get_ptxas", "_path_to_binary"):
+            getattr(getattr(nvidia, name, None), "cache_clear", lambda: None)()

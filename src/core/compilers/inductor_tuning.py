@@ -1,0 +1,69 @@
+"""Makes ranks agree on the timings that Inductor takes when a generated kernel first runs."""
+
+import functools
+import threading
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from ..faults import users_code
+from ..patches import Patches
+from ..supply import Build
+from . import device, winners, workshop
+from .winners import Timing, Verdict
+from .workshop import Workshop
+
+_MODULES = ("torch._inductor.runtime.triton_heuristics", "torch._inductor.triton_heuristics")
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.timings: dict[Any, Timing] = {}
+
+
+_thread = _ThreadState()
+
+
+def install(patches: Patches) -> None:
+    def patch(module: ModuleType) -> None:
+        if hasattr(getattr(module, "CachingAutotuner", None), "bench"):
+            patches.around(module.CachingAutotuner, "bench", _bench)
+
+    for name in _MODULES:
+        patches.on_import(name, patch)
+
+
+def _bench(original: Callable[..., Any], tuner: Any, launcher: Any, /, *args: Any, **kwargs: Any) -> Any:
+    shop = workshop.current()
+    # The subclass, and the profiler, time a kernel to report on it and not to choose.
+    if shop and type(tuner).__name__ == "CachingAutotuner" and not kwargs.get("with_profiler"):
+        with shop.faults.shield("sharing Inductor's autotuning", "this rank tunes for itself"):
+            if launcher not in _thread.timings and not device.is_capturing():
+                # Coordinate descent tries one new launcher at a time.
+                launchers = list(tuner.launchers) if launcher in tuner.launchers else [launcher]
+                time_one = functools.partial(_time, original, tuner, args, kwargs)
+                _thread.timings = _agree(shop, tuner, launchers, time_one)
+            if launcher in _thread.timings:
+                return _thread.timings.pop(launcher)
+    return original(tuner, launcher, *args, **kwargs)
+
+
+def _time(bench: Callable[..., Any], tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any], launcher: Any) -> Any:
+    with users_code():
+        return bench(tuner, launcher, *args, **kwargs)
+
+
+def _agree(shop: Workshop, tuner: Any, launchers: list[Any], time_one: Callable[[Any], Any]) -> dict[Any, Timing]:
+    def measure(build: Build) -> Verdict:
+        timings = []
+        for launcher in launchers:
+            timings.append(time_one(launcher))
+            build.progress()
+        return Verdict.of(timings)
+
+    # The generated file's own hash would not do, since the file holds the device index.
+    configs = [(each.config.kwargs, each.config.num_warps, each.config.num_stages) for each in launchers]
+    identity = (tuner.fn.src, tuner.triton_meta.get("signature"), tuner.size_hints, configs)
+    item = winners.item_for(tuner.fn.__name__, "inductor", *identity)
+    verdict = winners.agree(shop.supply, item, len(launchers), measure)
+    return {launcher: verdict.timing(index) for index, launcher in enumerate(launchers)}

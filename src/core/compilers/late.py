@@ -1,0 +1,101 @@
+"""Explains why a kernel or a graph had to be compiled again."""
+
+import contextlib
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ..cache.node import Entry
+from ..phases import FIRST_USE, Phases
+from .workshop import Workshop
+
+
+class _ThreadState(threading.local):
+    source: Any = None
+    muted = False
+
+
+_thread = _ThreadState()
+
+
+def remember_source(original: Callable[[Any], str], source: Any) -> str:
+    """Triton hashes a source just before it asks the cache, and never shows the source to the cache itself."""
+    _thread.source = source
+    return original(source)
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """For autotune candidates, which differ from each other by design."""
+    previous, _thread.muted = _thread.muted, True
+    try:
+        yield
+    finally:
+        _thread.muted = previous
+
+
+def note_kernel(shop: Workshop, entry: Entry | None) -> None:
+    source, _thread.source = _thread.source, None
+    if source is None or _thread.muted:
+        return
+    with shop.faults.shield("explaining a compile", "the report leaves it out"):
+        # Inductor's kernels are reported as their graph.
+        if not str(source.fn.__module__).startswith("torch._inductor"):
+            is_new = entry is None or shop.supply.is_from_this_job(entry)
+            note(shop, f"kernel {source.name}", _arguments(source), is_new=is_new, speak=entry is None)
+
+
+def note(shop: Workshop, name: str, arguments: dict[str, str], *, is_new: bool, speak: bool) -> None:
+    before, shop.history[name] = shop.history.get(name), arguments
+    if not is_new:
+        return
+    if before is None:
+        cause = FIRST_USE
+    else:
+        changed = (name for name in before | arguments if before.get(name) != arguments.get(name))
+        changes = (f"{name} changed from {before.get(name)} to {arguments.get(name)}" for name in changed)
+        cause = ", ".join(changes) or "its launch options changed"
+    shop.phases.note(name, cause, speak=speak)
+
+
+def _arguments(source: Any) -> dict[str, str]:
+    """What Triton specialised each argument on. Its tables are keyed by name, position or path, by version."""
+    names = source.fn.arg_names
+
+    def name_of(key: Any) -> str:
+        key = key[0] if isinstance(key, tuple) else key
+        return str(key if isinstance(key, str) else names[key])
+
+    arguments = {name_of(key): str(kind) for key, kind in source.signature.items()}
+    attrs = source.attrs
+    aligned = [key for key in attrs if attrs[key]] if isinstance(attrs, dict) else getattr(attrs, "divisible_by_16", ())
+    for key in aligned:
+        if name_of(key) in arguments:
+            arguments[name_of(key)] += " (a multiple of 16)"
+    return arguments | {name_of(key): repr(value) for key, value in source.constants.items()}
+
+
+class GraphWatch:
+    """Reads Dynamo's own records, which cost nothing while no graph compiles."""
+
+    def __init__(self) -> None:
+        self._graphs = 0
+        self._failures: dict[int, int] = {}
+
+    def check(self, phases: Phases, *, speak: bool) -> None:
+        dynamo = sys.modules.get("torch._dynamo.utils")
+        graphs = dynamo.counters.get("stats", {}).get("unique_graphs", 0) if dynamo else 0
+        is_new, self._graphs = graphs > self._graphs, graphs
+        if not dynamo or not is_new:
+            return
+        explained = False
+        for code, failures in list(dynamo.guard_failures.items()):
+            if len(failures) > self._failures.get(id(code), 0):
+                reason = re.sub(r"^\d+/\d+: ", "", str(failures[-1].reason).strip()).partition("\n")[0]
+                phases.note(f"graph {code.co_name}", reason, speak=speak)
+                explained = True
+            self._failures[id(code)] = len(failures)
+        if not explained:
+            phases.note("a graph", FIRST_USE, speak=speak)

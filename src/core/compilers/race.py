@@ -1,0 +1,79 @@
+"""Finds the fastest candidate, on the one rank that times them."""
+
+import math
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from ..exchange.link import polls
+from ..supply import Build
+from . import device, timer
+from .candidates import Candidates
+from .winners import Verdict, median
+
+FINALISTS = 4
+_CONTENDS_WITHIN = 1.25
+# With more threads compiling, each launch waits so long for the GIL that it is quicker to let them finish.
+_MOST_THREADS_WHILE_TIMING = 4
+
+
+def run(candidates: Candidates, build: Build | None) -> Verdict:
+    candidates.queue()
+    timers = _quick_timers(candidates)
+    timings: dict[int, Any] = {}
+
+    def time_one(index: int, bench: timer.Bench | None) -> None:
+        timings[index] = candidates.time(index, bench)
+        if build:
+            build.progress()
+
+    with candidates.undoing_writes():
+        for index in _as_compiled(candidates, build, overlap=bool(timers and timers.tolerates_load)):
+            time_one(index, timers.brief if timers else None)
+        finalists = _finalists(timings) if timers else None
+        if timers and finalists and len(finalists) > 1:
+            for index in finalists:
+                time_one(index, timers.full)
+    return Verdict.of([timings[index] for index in sorted(timings)], finalists)
+
+
+def _quick_timers(candidates: Candidates) -> timer.Timers | None:
+    """`None` if the tuner is to be timed its own way, as when the user gave it a `do_bench`."""
+    own = getattr(candidates.tuner, "do_bench", None)
+    if own and candidates.shop.settings.quick_tuning and own == device.driver().get_benchmarker():
+        return timer.timers_for(own)
+    return None
+
+
+def _finalists(timings: dict[int, Any]) -> list[int]:
+    ranked = sorted(timings, key=lambda index: (median(timings[index]), index))[:FINALISTS]
+    limit = _CONTENDS_WITHIN * median(timings[ranked[0]])
+    return sorted(index for index in ranked if median(timings[index]) <= limit < math.inf)
+
+
+def _as_compiled(candidates: Candidates, build: Build | None, *, overlap: bool) -> Iterator[int]:
+    """Yields each candidate when it can be timed. Without `overlap` that is once all compiling here has ended."""
+    pool, supply, items = candidates.shop.pool, candidates.shop.supply, candidates.items
+    waiting = list(items)
+    ready = [index for index in range(len(candidates.configs)) if index not in items]
+    seen, progressed = None, time.monotonic()
+    for now in polls(0.02):
+        peers = candidates.shop.peers()
+        settled = supply.settled([items[index] for index in waiting])
+        for index, is_settled in list(zip(waiting, settled, strict=True)):
+            # With no store, a neighbour's build is invisible here, and the timing waits on its lock.
+            if is_settled or not (peers or pool.holds(items[index].name)):
+                waiting.remove(index)
+                ready.append(index)
+        if seen != (seen := (len(waiting), pool.finished)):
+            progressed = now
+            if build:
+                build.progress()
+        # Loading a stuck candidate then waits for its owner, names it, and takes the work over.
+        is_stuck = now - progressed > supply.wait_timeout_s() / 4
+        if is_stuck or (pool.running <= _MOST_THREADS_WHILE_TIMING if overlap else not (waiting or pool.running)):
+            yield from ready if overlap else sorted(ready)
+            ready = []
+            if is_stuck or not waiting:
+                yield from waiting
+                return

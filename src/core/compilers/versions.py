@@ -1,0 +1,76 @@
+"""Which Triton is installed, and whether its internals are ones that we know."""
+
+import hashlib
+import importlib.util
+import os
+import platform
+import re
+import sys
+import sysconfig
+from pathlib import Path
+
+OLDEST_TRITON = (2, 3)
+CACHE_VARIABLE = "TRITON_CACHE_DIR"
+MANAGER_VARIABLE = "TRITON_CACHE_MANAGER"
+INDUCTOR_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
+
+
+def triton_installed() -> bool:
+    if "triton" in sys.modules:
+        return sys.modules["triton"] is not None
+    # An empty folder named triton, which an uninstall can leave, has a spec but no origin.
+    return getattr(importlib.util.find_spec("triton"), "origin", None) is not None
+
+
+def triton_version() -> tuple[int, ...]:
+    import triton
+
+    return tuple(map(int, re.findall(r"\d+", triton.__version__)[:2]))
+
+
+def why_unsupported() -> str | None:
+    import triton
+
+    if triton_version() < OLDEST_TRITON:
+        return f"Triton {triton.__version__} is older than {'.'.join(map(str, OLDEST_TRITON))}"
+    needs = {
+        "triton.runtime.cache": ("CacheManager", "FileCacheManager", "get_cache_manager"),
+        "triton.compiler.compiler": ("ASTSource", "CompiledKernel", "compile"),
+    }
+    for module, names in needs.items():
+        for name in names:
+            if not hasattr(sys.modules.get(module), name):
+                return f"Triton {triton.__version__} has no {module}.{name}"
+    return None
+
+
+def stack_id() -> str:
+    """Equal on hosts that can load each other's launchers. Triton's own keys leave the ABI and libc out."""
+    import torch
+    import triton
+
+    parts = (sysconfig.get_config_var("SOABI"), platform.machine(), platform.libc_ver())
+    digest = hashlib.sha256(repr((*parts, str(torch.__version__), triton.__version__)).encode())
+    return digest.hexdigest()[:16]
+
+
+def tritons_folder() -> Path:
+    """Where stock Triton would keep its cache."""
+    knobs = sys.modules.get("triton.knobs")
+    chosen = (knobs.cache.dir if knobs else os.environ.get(CACHE_VARIABLE, "")).strip()
+    home = os.environ.get("TRITON_HOME") or os.path.expanduser("~")
+    return Path(os.path.abspath(chosen or os.path.join(home, ".triton", "cache")))
+
+
+def inductors_folder() -> Path:
+    """Where stock Inductor would keep its cache, found without the seconds that importing it takes."""
+    import getpass
+    import tempfile
+
+    if chosen := os.environ.get(INDUCTOR_VARIABLE):
+        return Path(os.path.abspath(chosen))
+    try:
+        user = re.sub(r'[\\/:*?"<>|]', "_", getpass.getuser())
+    except (KeyError, OSError):
+        user = f"uid_{os.getuid()}"
+    return Path(tempfile.gettempdir(), f"torchinductor_{user}")

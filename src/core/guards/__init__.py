@@ -1,0 +1,1 @@
+"""Protection for DataLoader workers and datasets."""

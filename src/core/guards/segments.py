@@ -1,0 +1,74 @@
+"""Removes the shared-memory segments of mosaicml-streaming that are proven unused."""
+
+import contextlib
+import fcntl
+import os
+import re
+import signal
+import stat
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+SHM = Path("/dev/shm")
+_NAME = re.compile(
+    r"(\d{6,})_(locals|barrier|next_epoch|cache_usage|shard_states|shard_access_times|resume|epoch_shape|epoch_data)"
+)
+_LOCK_S = 30.0
+
+
+def by_prefix() -> dict[int, list[Path]]:
+    """One dataset's segments share a number."""
+    groups = defaultdict(list)
+    for name in os.listdir(SHM):
+        if match := _NAME.fullmatch(name):
+            groups[int(match.group(1))].append(SHM / name)
+    return groups
+
+
+def remove_unused() -> list[Path]:
+    """A dataset's segments go together, and only if all are this user's and no process has any open or mapped."""
+    removed = []
+    for paths in by_prefix().values():
+        with contextlib.suppress(OSError), contextlib.ExitStack() as leases:
+            for path in paths:
+                leases.enter_context(_sole_use(path))
+            for path in paths:
+                path.unlink()
+                removed.append(path)
+    return removed
+
+
+@contextlib.contextmanager
+def turn() -> Iterator[None]:
+    """Lets the jobs of a node take turns. The lock is on the folder itself, so it leaves no file behind."""
+    descriptor = os.open(SHM, os.O_RDONLY)
+    try:
+        deadline = time.monotonic() + _LOCK_S
+        while time.monotonic() < deadline:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                time.sleep(0.01)
+        yield
+    finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _sole_use(path: Path) -> Iterator[None]:
+    """The kernel grants a write lease only on a file that no one else uses, in any PID namespace."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    try:
+        status = os.fstat(descriptor)
+        if status.st_uid != os.geteuid() or not stat.S_ISREG(status.st_mode):
+            raise PermissionError(f"{path} is not this user's segment")
+        # Someone opening the file signals the holder of the lease, and the default, SIGIO, would kill us.
+        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        yield
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,128 @@
+"""Lets a `StreamingDataset` start beside other jobs, and after killed ones.
+
+In stock streaming every rank picks the lowest free prefix for its segments, and the node's leader creates the first
+segment a barrier later. Two jobs that start together pick the same one. Here the leader picks and creates in one
+step, and tells the other ranks of its node.
+"""
+
+import functools
+import itertools
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from ..exchange import groups
+from ..faults import Faults
+from ..log import log
+from ..patches import Patches
+from ..report import plural
+from . import segments
+
+RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+_PREFIXES = "streaming.base.shared.prefix"
+_NEEDS = ("SharedMemory", "SHM_TO_CLEAN", "_check_self", "_check_and_find_retrying", "_get_path", "_pack_locals")
+
+
+def install(patches: Patches, faults: Faults) -> None:
+    def patch_dataset(module: ModuleType) -> None:
+        if hasattr(module, "get_shm_prefix") and all(hasattr(sys.modules.get(_PREFIXES), name) for name in _NEEDS):
+            patches.around(module, "get_shm_prefix", functools.partial(_get_prefix, faults))
+        else:
+            log.warning("this version of mosaicml-streaming is not recognised, so its shared memory is not guarded")
+
+    def patch_util(module: ModuleType) -> None:
+        if hasattr(module, "get_local_rank"):
+            patches.around(module, "get_local_rank", functools.partial(_divert_cleaning, faults))
+
+    patches.on_import("streaming.base.dataset", patch_dataset)
+    patches.on_import("streaming.base.util", patch_util)
+
+
+def _divert_cleaning(faults: Faults, local_rank: Callable[[], int]) -> int:
+    """`clean_stale_shared_memory()` unlinks live segments too, on the rank that this names as the node's first.
+
+    Scripts import that function by name, often before activation, so it is reached through what it calls.
+    """
+    if sys._getframe(2).f_code.co_name != "clean_stale_shared_memory":
+        return local_rank()
+    if local_rank() == 0:
+        _clean(faults)
+    return -1
+
+
+def _clean(faults: Faults) -> None:
+    with faults.shield("removing unused streaming segments", "they stay"):
+        if removed := segments.remove_unused():
+            log.info("removed %s that no process was using", plural(len(removed), "streaming shared-memory segment"))
+
+
+def _get_prefix(
+    faults: Faults, stock: Any, streams_local: list[str], streams_remote: list[Any], world: Any, retry: int = 100
+) -> tuple[int, Any]:
+    import torch.distributed as dist
+
+    _name_missing_variables(faults)
+    in_group = groups.group_rank() is not None
+    if not (in_group or world.is_local_leader):
+        return tuple(stock(streams_local, streams_remote, world, retry))
+    prefixes = sys.modules[_PREFIXES]
+    prefixes._check_self(streams_local)
+    store: Any = dist.distributed_c10d._get_default_store() if in_group else None
+    key = f"compile_once/streaming/{world.node}"
+    outcome: dict[str, Any] = {}
+    # These two barriers stand where stock streaming has its own two.
+    if in_group:
+        dist.barrier()
+    if world.is_local_leader:
+        try:
+            prefix, segment = _reserve(faults, prefixes, streams_local, streams_remote, retry)
+            outcome = {"prefix": prefix, "locals": streams_local}
+        except ValueError as refusal:  # A live job downloads into the same folder. Every rank is to raise that.
+            outcome = {"refusal": str(refusal)}
+        if in_group:
+            store.set(key, json.dumps(outcome))
+    if in_group:
+        dist.barrier()
+    outcome = outcome or json.loads(store.get(key))
+    if "refusal" in outcome:
+        raise ValueError(outcome["refusal"])
+    if outcome["locals"] != streams_local:
+        raise RuntimeError(f"This rank's `local` is {streams_local}, its node leader's {outcome['locals']}: use one.")
+    if not world.is_local_leader:
+        segment = prefixes.SharedMemory(prefixes._get_path(outcome["prefix"], "locals"), False)
+    return outcome["prefix"], segment
+
+
+def _reserve(faults: Faults, prefixes: Any, local: list[str], remote: list[Any], retry: int) -> tuple[int, Any]:
+    with segments.turn():
+        _clean(faults)
+        lowest = max(prefixes._check_and_find_retrying(local, remote, name, retry) for name in prefixes.SHM_TO_CLEAN)
+        taken = segments.by_prefix()
+        for prefix in itertools.count(lowest):
+            locks = (prefixes._get_path(prefix, name) for name in ("barrier_filelock", "cache_filelock"))
+            if prefix in taken or any(os.path.exists(os.path.join(tempfile.gettempdir(), name)) for name in locks):
+                continue
+            data = prefixes._pack_locals(local, prefix)
+            try:
+                segment = prefixes.SharedMemory(prefixes._get_path(prefix, "locals"), True, len(data))
+            except FileExistsError:  # A stock job, which takes no turn, was quicker.
+                continue
+            segment.buf[: len(data)] = data
+            return prefix, segment
+    raise AssertionError("count() is endless")
+
+
+def _name_missing_variables(faults: Faults) -> None:
+    missing = [name for name in RANK_VARIABLES if name not in os.environ]
+    sizes = [os.environ.get(name, "1") for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS")]
+    if missing and (groups.group_size() > 1 or sizes != ["1", "1"]):
+        faults.warn_once(
+            "streaming variables",
+            f"mosaicml-streaming finds its rank only in variables, and these are not set: {', '.join(missing)}. "
+            "Ranks may each lead their node, and read the same samples. Set them before the dataset is built, "
+            "or launch with torchrun or composer.",
+        )

@@ -1,0 +1,1 @@
+"""A discarded pass that compiles the kernels of a step, and leaves no other trace."""

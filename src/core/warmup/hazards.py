@@ -1,0 +1,36 @@
+"""Models that cannot be rehearsed. Each check reads only what is the same on every replica, so all ranks agree."""
+
+from collections.abc import Sequence
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+
+def why_unsafe(modules: Sequence[nn.Module], *, backward: bool) -> str | None:
+    for root in modules:
+        for module in root.modules():
+            if reason := _of_module(module, backward):
+                return reason
+        for name, tensor in [*root.named_parameters(), *root.named_buffers()]:
+            if nn.parameter.is_lazy(tensor):
+                return f"{name} is lazy, and the first forward pass would initialise it"
+            hooked = getattr(tensor, "_post_accumulate_grad_hooks", None) or hasattr(tensor, "_in_backward_optimizers")
+            if backward and hooked:
+                return f"{name} has a hook that may update it during the backward pass"
+    return None
+
+
+def _of_module(module: nn.Module, backward: bool) -> str | None:
+    origins = " ".join(kind.__module__ for kind in type(module).__mro__)
+    if "transformer_engine" in origins:
+        return "Transformer Engine keeps scaling state outside the model"
+    if "deepspeed" in origins:
+        return "DeepSpeed reduces gradients during the backward pass"
+    if "_composable.replicate" in origins:
+        return "replicate() keeps its reducer out of reach"
+    if isinstance(module, DistributedDataParallel):
+        if module.static_graph:
+            return "DistributedDataParallel(static_graph=True) would record the extra pass as its first step"
+        if backward and (module.mixed_precision or module._delay_all_reduce_params):
+            return "this DistributedDataParallel reduces gradients from hooks that no_sync() does not stop"
+    return None
