@@ -1,0 +1,73 @@
+"""Counts compiles at the compiler, with no help from compile-once. Used by the demo, the tests and the benchmarks.
+
+Each run of a backend's last stage appends a line to the file that the variable COMPILE_LOG names.
+"""
+
+import functools
+import hashlib
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import wrapt
+
+VARIABLE = "COMPILE_LOG"
+_BACKENDS = {
+    "triton.backends.nvidia.compiler": ("CUDABackend", "make_cubin"),
+    "triton.backends.amd.compiler": ("HIPBackend", "make_hsaco"),
+    "triton.compiler.backends.cuda": ("CUDABackend", "make_cubin"),
+}
+
+
+class Compile(NamedTuple):
+    name: str
+    key: str
+    rank: int
+    in_worker: bool
+
+
+def read(path: Path) -> list[Compile]:
+    return [Compile(*json.loads(line)) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def install(rank: int, in_worker: Callable[[], object] | None = None) -> None:
+    """Count in this process and in Inductor's workers. Each worker first calls `in_worker`, which must pickle."""
+    os.environ[f"{VARIABLE}_RANK"] = f"{rank} {os.getpid()}"
+    _hook_backends()
+
+    def reach_workers(module: Any) -> None:
+        module._worker_compile_triton = functools.partial(_compile_in_worker, in_worker)
+
+    wrapt.register_post_import_hook(reach_workers, "torch._inductor.async_compile")
+
+
+@functools.cache
+def _hook_backends() -> None:
+    for module, (backend, stage) in _BACKENDS.items():
+        hook = functools.partial(wrapt.wrap_function_wrapper, name=f"{backend}.{stage}", wrapper=_record)
+        wrapt.register_post_import_hook(hook, module)
+
+
+def _record(stage: Callable[..., bytes], _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
+    code, metadata, options = args[:3]
+    # Triton 2.3 does not pass its key along, so the code and the options stand in for it.
+    key = metadata.get("hash") or _digest(code, options)
+    rank, pid = map(int, os.environ[f"{VARIABLE}_RANK"].split())
+    with open(os.environ[VARIABLE], "a") as log:
+        log.write(json.dumps([metadata["name"], key, rank, pid != os.getpid()]) + "\n")
+    return stage(*args, **kwargs)
+
+
+def _digest(code: str, options: Any) -> str:
+    return hashlib.sha256(f"{code}{options.hash()}".encode()).hexdigest()
+
+
+def _compile_in_worker(prepare: Callable[[], object] | None, *args: Any) -> Any:
+    from torch._inductor.runtime.compile_tasks import _worker_compile_triton
+
+    _hook_backends()
+    if prepare:
+        prepare()
+    return _worker_compile_triton(*args)
