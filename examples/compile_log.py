@@ -14,11 +14,6 @@ from typing import Any, NamedTuple
 import wrapt
 
 VARIABLE = "COMPILE_LOG"
-_BACKENDS = {
-    "triton.backends.nvidia.compiler": ("CUDABackend", "make_cubin"),
-    "triton.backends.amd.compiler": ("HIPBackend", "make_hsaco"),
-    "triton.compiler.backends.cuda": ("CUDABackend", "make_cubin"),
-}
 
 
 class Compile(NamedTuple):
@@ -43,20 +38,29 @@ def install(rank: int, in_worker: Callable[[], object] | None = None) -> None:
     wrapt.register_post_import_hook(reach_workers, "torch._inductor.async_compile")
 
 
+def around_last_stage(hook: Callable[..., bytes]) -> None:
+    """Route the stage that makes a binary through `hook(stage, instance, args, kwargs)`, in every backend."""
+    from triton.compiler import compiler
+
+    backends = [each.compiler for each in getattr(compiler, "backends", {}).values()] or [compiler.CUDABackend]
+    for backend in backends:
+        for stage in {"make_cubin", "make_hsaco"} & vars(backend).keys():
+            wrapt.wrap_function_wrapper(backend, stage, hook)
+
+
 @functools.cache
 def _hook_backends() -> None:
-    for module, (backend, stage) in _BACKENDS.items():
-        hook = functools.partial(wrapt.wrap_function_wrapper, name=f"{backend}.{stage}", wrapper=_record)
-        wrapt.register_post_import_hook(hook, module)
+    wrapt.register_post_import_hook(lambda _: around_last_stage(_record), "triton")
 
 
 def _record(stage: Callable[..., bytes], _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
     code, metadata, options = args[:3]
-    # Triton 2.3 does not pass its key along, so the code and the options stand in for it.
+    # Triton 2.3 passes neither name nor key along, so they are taken from the code and the options.
+    name = metadata.get("name") or code.split(".entry ")[1].split("(")[0]
     key = metadata.get("hash") or _digest(code, options)
     rank, pid = map(int, os.environ[f"{VARIABLE}_RANK"].split())
     with open(os.environ[VARIABLE], "a") as log:
-        log.write(json.dumps([metadata["name"], key, rank, pid != os.getpid()]) + "\n")
+        log.write(json.dumps([name, key, rank, pid != os.getpid()]) + "\n")
     return stage(*args, **kwargs)
 
 

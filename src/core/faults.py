@@ -1,6 +1,7 @@
 """The one boundary at which the library's own failures stop."""
 
 import contextlib
+import traceback
 from collections.abc import Iterator
 
 from .errors import CompileOnceError, StoreLostError
@@ -40,7 +41,10 @@ class Faults:
                 raise
             message = f"{doing} failed ({describe(error)})"
             if not self.strict:
-                self.warn_once((doing, type(error)), f"{message}; {instead}. Set strict=True for the traceback.")
+                origin = traceback.extract_tb(error.__traceback__)[-1]
+                self.warn_once(
+                    (origin.filename, origin.lineno), f"{message}; {instead}. Set strict=True for the traceback."
+                )
             elif isinstance(error, CompileOnceError):
                 raise
             else:

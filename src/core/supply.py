@@ -236,9 +236,10 @@ class Build:
     def unless_built(self) -> Entry | None:
         """The entry, if a neighbour finished it while we waited for the lock. Otherwise the build starts now."""
         supply = self._supply
-        if entry := supply.cache.intact(self.item.name):
-            supply._count(self.item, "received")
-            return self._conclude(entry.files)
+        with supply.faults.shield("reading the node's cache", _LOCALLY):
+            if entry := supply.cache.intact(self.item.name):
+                supply._count(self.item, "received")
+                return self._conclude(entry.files)
         self._held.enter_context(supply.tally.working("tune_s" if self.item.kind is Kind.WINNER else "compile_s"))
         return None
 

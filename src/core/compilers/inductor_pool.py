@@ -12,6 +12,7 @@ from .. import resources
 from ..faults import Faults
 from ..patches import Patches
 from . import workshop
+from .versions import triton_modules
 
 # Starting a pool takes about as long, so a rank that has compiled this much alone is better off with one.
 OWN_KERNELS_S = 4.0
@@ -128,6 +129,6 @@ def _use_workers_ptxas() -> None:
     before = os.environ.get("TRITON_PTXAS_PATH")
     sys.modules["torch._inductor.runtime.compile_tasks"]._set_triton_ptxas_path()
     if os.environ.get("TRITON_PTXAS_PATH") != before:
-        nvidia = sys.modules.get("triton.backends.nvidia.compiler")
-        for name in ("get_ptxas_version", "get_ptxas", "_path_to_binary"):
-            getattr(getattr(nvidia, name, None), "cache_clear", lambda: None)()
+        for module in triton_modules():
+            for name in ("get_ptxas_version", "get_ptxas", "_path_to_binary"):
+                getattr(vars(module).get(name), "cache_clear", lambda: None)()

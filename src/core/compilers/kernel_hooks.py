@@ -8,7 +8,7 @@ from typing import Any
 
 from ..patches import Patches
 from . import ir, late, manager
-from .versions import triton_version
+from .versions import triton_modules, triton_version
 
 _BUILD_FUNCTIONS = ("_build", "compile_module_from_src", "make_stub")
 
@@ -20,8 +20,8 @@ def install(patches: Patches) -> None:
     patches.around(compiler.ASTSource, "make_ir", _releasing)
     for backend in _backends(compiler):
         patches.around(backend, "add_stages", _add_stages)
-    for name, module in list(sys.modules.items()):
-        for function in _BUILD_FUNCTIONS if name.startswith("triton.") and module else ():
+    for module in triton_modules():
+        for function in _BUILD_FUNCTIONS:
             if callable(vars(module).get(function)):
                 patches.around(module, function, _releasing)
     if ir.can_rebuild():

@@ -93,7 +93,9 @@ class GraphWatch:
         explained = False
         for code, failures in list(dynamo.guard_failures.items()):
             if len(failures) > self._failures.get(id(code), 0):
-                reason = re.sub(r"^\d+/\d+: ", "", str(failures[-1].reason).strip()).partition("\n")[0]
+                reason = re.sub(
+                    r"^\d+/\d+: ", "", str(getattr(failures[-1], "reason", failures[-1])).strip()
+                ).partition("\n")[0]
                 phases.note(f"graph {code.co_name}", reason, speak=speak)
                 explained = True
             self._failures[id(code)] = len(failures)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..exchange.link import polls
+from ..log import log
 from ..supply import Build
 from . import device, timer
 from .candidates import Candidates
@@ -18,12 +19,16 @@ _MOST_THREADS_WHILE_TIMING = 4
 
 
 def run(candidates: Candidates, build: Build | None) -> Verdict:
+    started, timing_s = time.monotonic(), 0.0
     candidates.queue()
     timers = _quick_timers(candidates)
     timings: dict[int, Any] = {}
 
     def time_one(index: int, bench: timer.Bench | None) -> None:
+        nonlocal timing_s
+        before = time.monotonic()
         timings[index] = candidates.time(index, bench)
+        timing_s += time.monotonic() - before
         if build:
             build.progress()
 
@@ -34,7 +39,13 @@ def run(candidates: Candidates, build: Build | None) -> Verdict:
         if timers and finalists and len(finalists) > 1:
             for index in finalists:
                 time_one(index, timers.full)
-    return Verdict.of([timings[index] for index in sorted(timings)], finalists)
+    verdict = Verdict.of([timings[index] for index in sorted(timings)], finalists)
+    log.debug(
+        "%s: %d candidates in %.2f s, of which timing %.2f s; the winner takes %.4f ms with %s",
+        *(candidates.name, len(timings), time.monotonic() - started, timing_s),
+        *(median(timings[verdict.winner]), candidates.configs[verdict.winner]),
+    )
+    return verdict
 
 
 def _quick_timers(candidates: Candidates) -> timer.Timers | None:

@@ -8,6 +8,7 @@ import re
 import sys
 import sysconfig
 from pathlib import Path
+from typing import Any
 
 OLDEST_TRITON = (2, 3)
 CACHE_VARIABLE = "TRITON_CACHE_DIR"
@@ -42,6 +43,22 @@ def why_unsupported() -> str | None:
             if not hasattr(sys.modules.get(module), name):
                 return f"Triton {triton.__version__} has no {module}.{name}"
     return None
+
+
+class _Globals:
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self.__dict__ = namespace
+
+
+def triton_modules() -> list[Any]:
+    """Triton's loaded modules. Version 3.3 keeps its backends out of `sys.modules`, so their classes lead to those."""
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("triton.") and module]
+    known = {id(vars(module)) for module in modules}
+    for backend in getattr(sys.modules.get("triton.backends"), "backends", {}).values():
+        for method in (backend.compiler.__init__, backend.driver.__init__):
+            if id(namespace := getattr(method, "__globals__", {})) not in known:
+                modules.append(_Globals(namespace))
+    return modules
 
 
 def stack_id() -> str:

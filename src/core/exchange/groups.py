@@ -66,36 +66,39 @@ def watch(patches: Patches, *, on_init: Callable[[], None], on_destroy: Callable
 
 
 class Timeouts:
-    """Stretches the timeouts of collectives while kernels compile."""
+    """Stretches the timeouts of collectives while kernels compile.
+
+    It holds no reference to a group, which would keep a destroyed one's store, and its port, in use.
+    """
 
     def __init__(self) -> None:
-        self._stretched: dict[int, float] = {}
+        self._stretched: dict[str, float] = {}
 
     def shortest_s(self) -> float | None:
         """As the user set it."""
-        return min((self._stretched.get(id(backend), seconds) for backend, seconds in _backends()), default=None)
+        return min((self._stretched.get(key, seconds) for key, _, seconds in _backends()), default=None)
 
     @contextlib.contextmanager
     def stretched(self, seconds: float) -> Iterator[float | None]:
         """Gives the shortest timeout that torch does not let us stretch, if there is one."""
-        fixed, changed = [], []
+        outer = set(self._stretched)
         try:
-            for backend, before in list(_backends()):
-                if before >= seconds or id(backend) in self._stretched:
-                    continue
-                if _can_stretch(backend):
-                    backend._set_default_timeout(timedelta(seconds=seconds))
-                    self._stretched[id(backend)] = before
-                    changed.append(id(backend))
-                else:
-                    fixed.append(before)
-            backend = None  # A reference would keep a destroyed group's store, and its port, in use.
-            yield min(fixed, default=None)
+            yield self._stretch(seconds)
         finally:
-            restore = {key: self._stretched.pop(key) for key in changed}
-            for backend, _ in _backends():
-                if id(backend) in restore:
-                    backend._set_default_timeout(timedelta(seconds=restore[id(backend)]))
+            restore = {key: self._stretched.pop(key) for key in self._stretched.keys() - outer}
+            for key, backend, _ in _backends():
+                if key in restore:
+                    backend._set_default_timeout(timedelta(seconds=restore[key]))
+
+    def _stretch(self, seconds: float) -> float | None:
+        fixed = []
+        for key, backend, before in _backends():
+            if before < seconds and _can_stretch(backend):
+                backend._set_default_timeout(timedelta(seconds=seconds))
+                self._stretched[key] = before
+            elif before < seconds:
+                fixed.append(before)
+        return min(fixed, default=None)
 
 
 def _can_stretch(backend: Any) -> bool:
@@ -106,13 +109,13 @@ def _can_stretch(backend: Any) -> bool:
     return hasattr(backend, "_set_default_timeout") and not is_old_gloo
 
 
-def _backends() -> Iterator[tuple[Any, float]]:
+def _backends() -> Iterator[tuple[str, Any, float]]:
     c10d = _initialised()
     for group in list(c10d._world.pg_map) if c10d else ():
         for device in group._device_types:
             backend = group._get_backend(device)
             if timeout := getattr(getattr(backend, "options", None), "_timeout", None):
-                yield backend, timeout.total_seconds()
+                yield f"{id(group)}/{device}", backend, timeout.total_seconds()
 
 
 def _initialised() -> Any:

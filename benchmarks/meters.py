@@ -1,0 +1,78 @@
+"""What one rank measures."""
+
+import contextlib
+import gc
+import statistics
+import sys
+import time
+from collections.abc import Callable
+
+import psutil
+import torch
+import torch.distributed as dist
+
+
+def synchronize() -> None:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+
+
+class FirstStep:
+    """From when all ranks are ready to the end of the first step, for a rank and all the processes that it starts."""
+
+    def __init__(self) -> None:
+        self.figures = {"wall_s": 0.0, "cpu_s": 0.0}
+
+    def start(self) -> None:
+        synchronize()
+        dist.barrier()
+        self.resume()
+
+    def resume(self) -> None:
+        self.figures["cpu_s"] -= _total(lambda process: sum(process.cpu_times()[:4]))
+        self.figures["wall_s"] -= time.monotonic()
+
+    def pause(self) -> None:
+        self.figures["wall_s"] += time.monotonic()
+        self.figures["cpu_s"] += _total(lambda process: sum(process.cpu_times()[:4]))
+
+    def stop(self) -> None:
+        synchronize()
+        self.pause()
+        dist.barrier()  # Reading memory maps takes CPU time that a slower rank would miss.
+        self.figures["processes"] = _total(lambda _: 1)
+        self.figures["memory_gb"] = _total(lambda process: process.memory_full_info().pss) / 1e9
+
+
+def _total(measure: Callable[[psutil.Process], float]) -> float:
+    total = 0.0
+    for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
+        with contextlib.suppress(psutil.Error):
+            total += measure(process)
+    return total
+
+
+def gpu_ms(step: Callable[[], object], steps: int = 20) -> float:
+    """The time that the GPU spends in the kernels of one step: the median of three runs."""
+    times = []
+    for _ in range(3):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            for _ in range(steps):
+                step()
+            synchronize()
+        times.append(sum(event.device_time_total for event in profile.key_averages()) / steps / 1000)
+    return statistics.median(times)
+
+
+def winners() -> dict[str, str]:
+    """The choice of every tuner, read from Triton's and Inductor's own objects."""
+    from triton.runtime.autotuner import Autotuner
+
+    generated = getattr(sys.modules.get("torch._inductor.runtime.triton_heuristics"), "CachingAutotuner", None)
+    chosen = {}
+    for found in gc.get_objects():
+        if issubclass(type(found), Autotuner):
+            chosen |= {f"{found.base_fn.__name__}{key}": str(config) for key, config in found.cache.items()}
+        elif type(found) is generated and len(found.launchers) == 1:
+            chosen[f"{found.fn.__name__}{found.size_hints}"] = str(found.launchers[0].config)
+    return chosen

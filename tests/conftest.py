@@ -1,0 +1,27 @@
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from rig.ranks import Cluster
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def libcuda(tmp_path_factory):
+    from rig.driver import build_libcuda
+
+    build_libcuda(folder := tmp_path_factory.mktemp("libcuda"))
+    return folder
+
+
+@pytest.fixture
+def cluster(libcuda):
+    # Not under tmp_path, whose long names overflow the address of the sockets that DataLoader workers make in TMPDIR.
+    folder = Path(tempfile.mkdtemp(prefix="once-"))
+    yield Cluster(folder, libcuda)
+    shutil.rmtree(folder, ignore_errors=True)

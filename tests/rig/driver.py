@@ -1,0 +1,106 @@
+"""The stand-in GPU. It records what is loaded and launched, and a test chooses what a launch does and takes."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import random
+import subprocess
+import threading
+from types import SimpleNamespace
+
+import triton
+
+from no_gpu import TRITON, StandInDriver
+
+_SUCCEEDS = """cuCtxGetLimit cuCtxSetCurrent cuCtxSetLimit cuDeviceGet cuDeviceGetAttribute cuDevicePrimaryCtxRetain
+    cuDriverGetVersion cuFuncGetAttribute cuFuncSetAttribute cuFuncSetCacheConfig cuGetErrorString cuLaunchKernel
+    cuLaunchKernelEx cuMemAlloc_v2 cuMemFree_v2 cuMemcpyHtoD_v2 cuModuleGetFunction cuModuleLoadData cuCtxGetCurrent
+    cuOccupancyMaxActiveClusters cuPointerGetAttribute cuPointerGetAttributes cuTensorMapEncodeIm2col
+    cuTensorMapEncodeTiled"""
+
+
+def build_libcuda(folder):
+    """A libcuda whose every call succeeds, against which Triton's real launchers link and run."""
+    source = "".join(f"int {name}() {{ return 0; }}\n" for name in _SUCCEEDS.split())
+    command = ["gcc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-xc", "-", "-o", folder / "libcuda.so.1"]
+    subprocess.run(command, input=source.encode(), check=True)
+    (folder / "libcuda.so").symlink_to("libcuda.so.1")
+
+
+class Gpu(StandInDriver):
+    binary_ext = "cubin"
+
+    def __init__(self, seed):
+        super().__init__()
+        self.device = 0
+        self.multiprocessors = 132
+        self.shared_memory = 227 << 10
+        self.real_launchers = False
+        self.loaded = {}
+        self.launches = []
+        self.timed = []
+        self.devices_seen = set()
+        self.effect = lambda *args: None
+        self.synchronize = lambda: None
+        noise = random.Random(seed)
+        self.milliseconds = lambda launch: 1 + noise.random()
+
+    def install(self):
+        ctypes.CDLL(os.path.join(os.environ["TRITON_LIBCUDA_PATH"], "libcuda.so.1"), ctypes.RTLD_GLOBAL)
+        if TRITON >= (3, 0):
+            triton.runtime.driver.set_active(self)
+        else:
+            object.__setattr__(triton.runtime.driver, "_obj", self)
+            triton.runtime.autotuner.do_bench = self.time
+
+    @property
+    def utils(self):
+        stand_ins = vars(super().utils)
+        return SimpleNamespace(**vars(self._real_utils) | stand_ins) if self.real_launchers else super().utils
+
+    @functools.cached_property
+    def _real_utils(self):
+        module = "triton.backends.nvidia.driver" if TRITON >= (3, 0) else "triton.runtime.driver"
+        return __import__(module, fromlist=["CudaUtils"]).CudaUtils()
+
+    def get_current_target(self):
+        return super().get_current_target() if TRITON >= (3, 0) else (self.backend, self.arch)
+
+    def get_current_device(self):
+        """As in CUDA, a new thread is on device 0."""
+        device = self.device if threading.current_thread() is threading.main_thread() else 0
+        self.devices_seen.add(device)
+        return device
+
+    def get_device_properties(self, device):
+        return {"max_shared_mem": self.shared_memory, "multiprocessor_count": self.multiprocessors}
+
+    def get_device_interface(self):
+        return self
+
+    def assemble_tensormap_to_arg(self, _, args):
+        return args
+
+    def load_binary(self, name, binary, shared, device):
+        self.loaded[hashlib.sha256(binary).hexdigest()] = name
+        return super().load_binary(name, binary, shared, device)
+
+    def launcher_cls(self, source, metadata):
+        if self.real_launchers:
+            from triton.backends.nvidia.driver import CudaLauncher
+
+            return CudaLauncher(source, metadata)
+        constants = {source.fn.arg_names[path[0]]: value for path, value in source.constants.items()}
+
+        def launch(*args):
+            self.launches.append(SimpleNamespace(kernel=source.name, num_warps=metadata.num_warps, **constants))
+            self.effect(*args[9:])  # The kernel's own arguments follow the grid, stream, handles and hooks.
+
+        return launch
+
+    def time(self, launch, quantiles, **options):
+        launch()
+        last = self.launches[-1] if self.launches else None
+        self.timed.append((last, options))
+        return [self.milliseconds(last)] * len(quantiles)

@@ -1,0 +1,61 @@
+"""Makes Inductor generate Triton kernels for CPU tensors, and compile them for the stand-in GPU."""
+
+import functools
+
+import triton
+
+from no_gpu import StandInDriver
+
+
+def install(rank):
+    import torch._inductor.config
+
+    torch._inductor.config.cpu_backend = "triton"
+    _retarget()
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    def time(tuner, launcher, *args, **kwargs):
+        rank.gpu.timed.append((tuner.fn.__name__, launcher.config))
+        return rank.gpu.milliseconds(None)
+
+    CachingAutotuner.bench = time
+
+
+def in_worker():
+    if not _retarget.cache_info().currsize:
+        triton.runtime.driver.set_active(StandInDriver())
+        _retarget()
+
+
+def start_workers():
+    from torch._inductor.async_compile import AsyncCompile
+
+    AsyncCompile.process_pool()
+
+
+def wait_for_workers():
+    """Inductor compiles in the rank itself for as long as its workers are starting."""
+    from torch._inductor.async_compile import AsyncCompile
+
+    AsyncCompile.process_pool().submit(AsyncCompile._get_ready).result()
+    while not AsyncCompile().use_process_pool():
+        AsyncCompile.process_pool().submit(AsyncCompile._get_ready).result()
+
+
+def winners():
+    """The config that each generated kernel ended up with."""
+    import gc
+
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    tuners = (found for found in gc.get_objects() if type(found) is CachingAutotuner and found.launchers)
+    return {tuner.fn.__name__: [str(launcher.config) for launcher in tuner.launchers] for tuner in tuners}
+
+
+@functools.cache
+def _retarget():
+    from torch._inductor.runtime import triton_helpers
+
+    triton_helpers.set_driver_to_cpu = triton_helpers.set_driver_to_gpu = lambda: None
+    stock, target = triton.compile, StandInDriver().get_current_target()
+    triton.compile = lambda source, **given: stock(source, **given | {"target": target})

@@ -1,0 +1,103 @@
+"""The claim protocol, as properties, on a real store."""
+
+import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.distributed import TCPStore
+
+from compile_once.core.errors import DamagedEntryError
+from compile_once.core.exchange import blobs
+from compile_once.core.exchange.claims import Claims, Lease, Patience
+from compile_once.core.exchange.link import Link, Seat
+from compile_once.core.exchange.records import Record, State
+
+RANKS = 4
+MOVES = ("claim", "renew", "release", "publish", "restart")
+_names = (f"entry-{number}" for number in itertools.count())
+
+
+@pytest.fixture(scope="module")
+def links():
+    server = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    links = [Link(Seat("127.0.0.1", server.port, rank, RANKS), 60) for rank in range(RANKS)]
+    yield links
+    for link in links:
+        link.close()
+
+
+def claims_on(link, attempt=0, timeout_s=60.0):
+    node = Record(State.OFFERED, link.seat.rank, attempt, f"node{link.seat.rank}")
+    return Claims(link, attempt=attempt, stack="s", own_node=node, patience=Patience(0, lambda: timeout_s))
+
+
+@given(st.lists(st.tuples(st.integers(0, RANKS - 1), st.sampled_from(MOVES))))
+def test_one_lease_at_a_time_and_the_first_publication_stands(links, moves):
+    name, attempt, leases, first = next(_names), 0, {}, None
+    for rank, move in moves:
+        claims = claims_on(links[rank], attempt)
+        if move == "claim":
+            lease = claims.try_acquire(name)
+            assert bool(lease) == (not leases and first is None)
+            leases |= {rank: lease} if lease else {}
+        elif move == "renew" and rank in leases:
+            leases[rank].renewed_at = -1e9
+            claims.renew(leases[rank])
+        elif move == "release" and rank in leases:
+            claims.release(leases.pop(rank))
+        elif move == "publish":
+            first = first or f"from {rank}".encode()
+            assert claims.download(claims.publish(name, f"from {rank}".encode())) == first
+        elif move == "restart":
+            attempt, leases = attempt + 1, {}
+        links[rank].call(lambda _: None)
+    found = claims_on(links[0], attempt).find(name, "a kernel")
+    assert (found and claims_on(links[0]).download(found)) == first
+
+
+@settings(max_examples=40)
+@given(st.lists(st.sampled_from(["builds", "builds", "fails", "gives_up", "dies"]), min_size=RANKS, max_size=RANKS))
+def test_whatever_owners_do_every_wait_ends_and_all_get_the_same_bytes(links, conduct):
+    name, start, builders = next(_names), threading.Barrier(RANKS), []
+
+    def work(rank):
+        claims = claims_on(links[rank], timeout_s=0.2 if "dies" in conduct else 60)
+        start.wait()
+        outcome = claims.acquire(name, "a kernel")
+        if isinstance(outcome, Lease):
+            if conduct[rank] != "builds":
+                if conduct[rank] != "dies":
+                    claims.release(outcome, "an error" if conduct[rank] == "fails" else None)
+                return None
+            builders.append(rank)
+            outcome = claims.publish(name, bytes([rank]))
+        return claims.download(outcome)
+
+    with ThreadPoolExecutor(RANKS) as pool:
+        results = list(pool.map(work, range(RANKS)))
+    assert all(result for result, does in zip(results, conduct, strict=True) if does == "builds")
+    assert len(set(results) - {None}) <= 1
+    assert len(builders) <= 1 or {"fails", "dies"} & set(conduct)
+
+
+@given(st.text() | st.from_regex(r'\["(done|claimed|x)", .{0,30}\]'))
+def test_any_value_in_the_store_can_be_read(text):
+    assert isinstance(Record.parse(text, attempt=0).state, State)
+
+
+@pytest.mark.parametrize("size", [1, 59_999, 60_000, 60_001, 65_536, 9 << 20])
+def test_payloads_of_awkward_sizes_arrive(links, size):
+    data = (bytes(range(251)) * (size // 251 + 1))[:size]
+    blobs.upload(links[0], data)
+    assert blobs.download(links[1], blobs.digest_of(data), size) == data
+
+
+def test_a_payload_that_is_damaged_or_too_large_is_refused(links):
+    blobs.upload(links[0], b"kernel")
+    links[0].call(lambda keys: keys.set(f"blob/{blobs.digest_of(b'kernel')}/0", b"kernal"))
+    for size, message in [(6, "checksum"), (1 << 40, "past the limit"), (blobs.MAX_BYTES, "checksum")]:
+        with pytest.raises(DamagedEntryError, match=message):
+            blobs.download(links[1], blobs.digest_of(b"kernel"), size)

@@ -1,0 +1,122 @@
+"""Every wait ends: peers die or freeze, and so does the store."""
+
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch.distributed as dist
+
+import compile_log
+import compile_once
+from rig import kernels
+from rig.ranks import free_port
+
+
+def halt(how):
+    os.kill(os.getpid(), how)
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_row_9_the_owner_dies_or_freezes_in_a_compile(cluster, how, nodes):
+    def scenario(rank):
+        with compile_once.activate(wait_timeout_s=2, leader_grace_s=0) as job:
+            rank.init_group()
+            if rank.index:
+                rank.before_each_compile(lambda: (rank.signal("claimed"), halt(how)))
+            else:
+                rank.wait_for("claimed")
+            kernels.launch(0, 1, 2)
+            return job.report().ranks[0]
+
+    outcome = cluster.run(scenario, ranks=2, nodes=nodes, may_die=[1], timeout_s=100)
+    assert (outcome[0].compiled, outcome[0].fallbacks) == (3, 1)
+    (warning,) = outcome.warnings
+    assert "rank 1 has made no progress on kernel scale" in warning
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
+def test_row_9_the_stores_host_dies_or_freezes(cluster, how):
+    def scenario(rank):
+        with compile_once.activate(wait_timeout_s=2, leader_grace_s=60) as job:
+            rank.init_group()
+            rank.meet("joined")
+            if rank.index == 0:
+                rank.before_each_compile(lambda: halt(how))
+            with job.barrier("step"):
+                kernels.launch(0, 1, 2)
+                kernels.launch_tuned(kernels.tuned(kernels.configs((64, 128))))
+            return job.report().ranks[1].compiled
+
+    outcome = cluster.run(scenario, ranks=2, nodes=2, may_die=[0], timeout_s=100)
+    assert outcome[1] == 5
+    (warning,) = outcome.warnings
+    assert "The job's store at 127.0.0.1" in warning
+
+
+def test_the_default_deadline_is_half_the_shortest_collective_timeout(cluster):
+    def scenario(rank):
+        from datetime import timedelta
+
+        with compile_once.activate() as job:
+            deadline = job._activation.membership.wait_timeout_s
+            seen = [deadline()]
+            rank.init_group(timeout_s=100)
+            seen.append(deadline())
+            dist.new_group(timeout=timedelta(seconds=30))
+            with job.barrier("step"):
+                return [*seen, deadline()]
+
+    assert cluster.run(scenario, ranks=2)[0] == [120, 50, 15]
+
+
+def test_an_interrupted_owner_hands_its_claim_on(cluster):
+    def scenario(rank):
+        def interrupt():
+            raise KeyboardInterrupt
+
+        with compile_once.activate(wait_timeout_s=3600, leader_grace_s=0):
+            rank.init_group()
+            if rank.index:
+                rank.wait_for("interrupted")
+                kernels.launch(0)
+            else:
+                rank.before_each_compile(interrupt)
+                with pytest.raises(KeyboardInterrupt):
+                    kernels.launch(0)
+                rank.signal("interrupted")
+            rank.meet("done")
+
+    assert cluster.run(scenario, ranks=3, nodes=3, timeout_s=100).compilers.total() == 1
+
+
+def test_row_13_torchrun_restarts_the_workers_while_a_claim_is_held(cluster):
+    script = cluster.folder / "train.py"
+    script.write_text(
+        textwrap.dedent("""
+        import os, types
+        import compile_log, compile_once
+        from rig import driver, kernels, ranks
+
+        rank, attempt = int(os.environ["RANK"]), os.environ["TORCHELASTIC_RESTART_COUNT"]
+        os.environ["TRITON_CACHE_DIR"] += f"-{rank}-{attempt}"  # Each attempt lands on new nodes.
+        compile_log.install(rank)
+        driver.Gpu(rank).install()
+        with compile_once.activate(wait_timeout_s=3600, leader_grace_s=3600) as job:
+            with job.barrier("train"):
+                kernels.launch(0)
+                if attempt == "0" and rank == 0:
+                    ranks.Rank.before_each_compile(None, lambda: os.kill(os.getpid(), 9))
+                kernels.launch(1)
+        """)
+    )
+    variables = os.environ | cluster.variables(cluster.folder) | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"]
+    where = ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "--monitor-interval=0.2"]
+    result = subprocess.run([*torchrun, *where, script], env=variables, capture_output=True, text=True, timeout=200)
+    assert result.returncode == 0, result.stderr
+    assert [each.rank for each in compile_log.read(cluster.folder / "compiles")] == [0, 0]
+    assert "did not finish" not in result.stderr and "no progress" not in result.stderr

@@ -1,0 +1,72 @@
+import inspect
+import pickle
+from pathlib import Path
+
+import pytest
+
+import compile_once
+from compile_once.core import settings
+
+pytestmark = pytest.mark.any_stack
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "expected"),
+    [
+        ("warmup", "maybe", "true or false"),
+        ("strict", 2, "true or false"),
+        ("leader_grace_s", -1, "a number of seconds"),
+        ("leader_grace_s", True, "a number of seconds"),
+        ("wait_timeout_s", "2m", "with no unit"),
+        ("wait_timeout_s", "1,5", "a number of seconds"),
+        ("wait_timeout_s", 0, "above 0"),
+        ("barrier_timeout_s", float("inf"), "from 0 to 604800"),
+        ("barrier_timeout_s", float("nan"), "a number of seconds"),
+        ("cache_dir", "", "the path of a folder"),
+        ("cache_dir", 7, "the path of a folder"),
+        ("cache_dir", "s3://bucket/cache", "not a URL"),
+        ("cache_dir", "$NO_SUCH_VARIABLE/cache", "$NO_SUCH_VARIABLE is not"),
+    ],
+)
+def test_a_bad_value_is_echoed_with_what_was_expected(name, value, expected):
+    with pytest.raises(compile_once.SettingsError) as caught:
+        compile_once.activate(**{name: value})
+    assert f"{name}={value!r}" in str(caught.value) and expected in str(caught.value)
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+
+
+def test_a_bad_variable_is_named():
+    with pytest.raises(compile_once.SettingsError, match="COMPILE_ONCE_WARMUP='2'"):
+        settings.resolve({}, {"COMPILE_ONCE_WARMUP": "2"})
+
+
+def test_a_misspelt_keyword_is_refused_with_the_nearest_one():
+    with pytest.raises(compile_once.SettingsError, match="Did you mean warmup"):
+        compile_once.activate(warm_up=True)
+
+
+@pytest.mark.parametrize("name", ["COMPILE_ONCE_CACHEDIR", "compile_once_cache_dir", "COMPILEONCE_CACHE_DIR"])
+def test_a_misspelt_variable_is_pointed_out(name, monkeypatch, caplog):
+    monkeypatch.setenv(name, "/x")
+    compile_once.activate(disable=True)
+    assert f"{name} is set" in caplog.text and "Did you mean COMPILE_ONCE_CACHE_DIR?" in caplog.text
+
+
+def test_a_keyword_wins_except_for_disable():
+    variables = {"COMPILE_ONCE_WARMUP": "1", "COMPILE_ONCE_STRICT": "1", "COMPILE_ONCE_DISABLE": "1"}
+    chosen = settings.resolve({"warmup": False, "strict": None, "disable": False}, variables)
+    assert (chosen.warmup, chosen.strict, chosen.disable) == (False, True, True)
+
+
+def test_values_as_people_type_them(monkeypatch):
+    monkeypatch.setenv("SCRATCH", "/scratch")
+    variables = {"COMPILE_ONCE_WARMUP": " Yes\r", "COMPILE_ONCE_WAIT_TIMEOUT_S": "1e2", "COMPILE_ONCE_STRICT": ""}
+    chosen = settings.resolve({"cache_dir": Path("${SCRATCH}/k/")}, variables)
+    assert chosen == compile_once.Settings(cache_dir="/scratch/k", warmup=True, wait_timeout_s=100)
+
+
+def test_every_setting_is_a_keyword_of_the_front_doors():
+    from compile_once.callbacks.lightning import CompileOnce
+
+    for door in (compile_once.activate, CompileOnce):
+        assert list(inspect.signature(door).parameters) == list(settings.FIELDS)
