@@ -74,13 +74,16 @@ def measure(run: Run, caches: Path, *, profile: bool) -> dict[str, Any]:
         ranks = [json.loads((folder / str(rank)).read_text()) for rank in range(run.ranks)]
         compiles = compile_log.read(folder / "compiles")
     keys = {key for rank in ranks for key in rank["winners"]}
+    choices = {key: [rank["winners"].get(key) for rank in ranks] for key in keys}
+    split = {key: chosen for key, chosen in choices.items() if len(set(chosen)) > 1}
+    logging.getLogger("compile_once").debug("winners that differ by rank: %s", split)
     return run._asdict() | {
         "wall_s": max(rank["wall_s"] for rank in ranks),
         **{name: sum(rank[name] for rank in ranks) for name in ("cpu_s", "processes", "memory_gb")},
         "compiles": len(compiles),
         "distinct": len({each.key for each in compiles}),
         "tuning_keys": len(keys),
-        "split_keys": sum(len({rank["winners"].get(key) for rank in ranks}) > 1 for key in keys),
+        "split_keys": len(split),
         "losses": sorted({rank["loss"] for rank in ranks}),
         "step_ms": ranks[0].get("step_ms"),
     }

@@ -1,6 +1,7 @@
 """One rank of a benchmarked job."""
 
 import json
+import logging
 import os
 import tempfile
 from dataclasses import dataclass
@@ -87,6 +88,8 @@ def _in_raw_loop(
                 job.warm_up(lambda: _step(model, batch), model)
             loss = _step(model, batch)
     meter.stop()
+    if settings is not None:
+        logging.getLogger("compile_once").debug("%s", job.report().summary())
     return loss.item()
 
 

@@ -89,12 +89,12 @@ def test_only_rank_0_starts_workers_until_another_has_kernels_of_its_own(cluster
         resources.compile_slots = lambda: 3
         inductor_pool.OWN_KERNELS_S = 0.0
         rank.export_variables()
+        inductor.install(rank)
         with compile_once.activate(leader_grace_s=0.1 if own_kernels else 60) as job:
             from torch._inductor import config
 
             config.compile_threads = config.decide_compile_threads()
             rank.init_group()
-            inductor.install(rank)
             with job.barrier("step"):
                 step((lambda x, y: (x - y).sigmoid()) if rank.index and own_kernels else model)
         return sizes

@@ -3,22 +3,26 @@
 import functools
 
 import triton
+import wrapt
 
 from no_gpu import StandInDriver
 
 
 def install(rank):
-    import torch._inductor.config
-
-    torch._inductor.config.cpu_backend = "triton"
-    _retarget()
-    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+    """Call this before activating. It takes effect as Inductor is imported, just ahead of the library's own hooks."""
 
     def time(tuner, launcher, *args, **kwargs):
         rank.gpu.timed.append((tuner.fn.__name__, launcher.config))
         return rank.gpu.milliseconds(None)
 
-    CachingAutotuner.bench = time
+    def on_import(heuristics):
+        heuristics.CachingAutotuner.bench = time
+        _retarget()
+
+    import torch._inductor.config
+
+    torch._inductor.config.cpu_backend = "triton"
+    wrapt.register_post_import_hook(on_import, "torch._inductor.runtime.triton_heuristics")
 
 
 def in_worker():

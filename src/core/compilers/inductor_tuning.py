@@ -28,9 +28,20 @@ def install(patches: Patches) -> None:
     def patch(module: ModuleType) -> None:
         if hasattr(getattr(module, "CachingAutotuner", None), "bench"):
             patches.around(module.CachingAutotuner, "bench", _bench)
+            if hasattr(module.CachingAutotuner, "_dynamic_scale_rblock"):
+                patches.around(module.CachingAutotuner, "_dynamic_scale_rblock", _add_candidates_unless_decided)
 
     for name in _MODULES:
         patches.on_import(name, patch)
+
+
+def _add_candidates_unless_decided(original: Callable[[Any], None], tuner: Any) -> None:
+    """A rank that loads a kernel late finds the agreed winner in Inductor's own cache.
+
+    Before torch 2.13 it then adds a smaller variant and tunes again, alone.
+    """
+    if (getattr(tuner, "autotune_cache_info", None) or {}).get("autotune_cache_state") != "hit":
+        original(tuner)
 
 
 def _bench(original: Callable[..., Any], tuner: Any, launcher: Any, /, *args: Any, **kwargs: Any) -> Any:
