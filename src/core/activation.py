@@ -64,7 +64,7 @@ class Activation:
             with self.faults.shield("watching for the process group", "its store is joined at the first barrier"):
                 groups.watch(self._patches, on_init=self._on_group_init, on_destroy=self._on_group_destroy)
             self.join()
-            atexit.register(self.close)
+            atexit.register(self._at_exit)
         except BaseException:
             self._dismantle()
             raise
@@ -181,6 +181,12 @@ class Activation:
         finally:
             self._dismantle()
 
+    def _at_exit(self) -> None:
+        # A process that only started the ranks, as under ddp_spawn, has nothing to sum up.
+        if not self._has_announced:
+            self._summarised = self.figures()
+        self.close()
+
     def _sign_out(self, *, linger: bool) -> None:
         own = self.figures()
         if own == self._summarised and not self.membership.session:
@@ -198,9 +204,10 @@ class Activation:
             self._tally.counts()  # Reads the journal, before it goes with the run's folder.
         if self.is_open:
             self.is_open = False
-            atexit.unregister(self.close)
-            self._patches.undo()
-            workshop.use(None)
+            atexit.unregister(self._at_exit)
+            with self.faults.shield("undoing a patch", "it stays, inert"), contextlib.ExitStack() as last:
+                last.callback(workshop.use, None)
+                self._patches.undo()
 
     def _on_group_init(self) -> None:
         if self.is_owner:

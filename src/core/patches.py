@@ -1,5 +1,6 @@
 """Changes to other packages and to the environment, recorded so that they can be taken back."""
 
+import contextlib
 import functools
 import inspect
 import os
@@ -17,7 +18,7 @@ class Patches:
 
     def __init__(self) -> None:
         self.live = True
-        self._undo: list[Callable[[], object]] = []
+        self._undo = contextlib.ExitStack()
 
     def __enter__(self) -> "Patches":
         return self
@@ -61,12 +62,12 @@ class Patches:
         wrapt.register_post_import_hook(lambda loaded: hook(loaded) if self.live else None, module)
 
     def on_undo(self, action: Callable[[], object]) -> None:
-        self._undo.append(action)
+        self._undo.callback(action)
 
     def undo(self) -> None:
+        """Last first. One step that fails does not stop the others."""
         self.live = False
-        while self._undo:
-            self._undo.pop()()
+        self._undo.close()
 
 
 def restore_variable(name: str, *, ours: str, theirs: str | None) -> None:

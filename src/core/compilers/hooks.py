@@ -1,19 +1,15 @@
 """Places the compilers' caches and installs every hook into Triton and Inductor, as far as their versions allow."""
 
-import contextlib
 import dataclasses
 import functools
-import itertools
 import os
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-import filelock
-
 from ..cache import entry as entry_format
 from ..cache.placement import Place, network_type, place
-from ..cache.runs import RunFolder
+from ..cache.runs import hold_numbered, start_run
 from ..faults import Faults
 from ..handoff import VARIABLE, Handoff
 from ..log import log
@@ -46,7 +42,9 @@ class Compilers:
         reason = versions.why_unsupported()
         home = self._place("Triton", versions.tritons_folder(), private=True)
         if reason:
-            self._set(CACHE_VARIABLE, str(self._own_folder(home)))
+            own = hold_numbered(home)
+            self._patches.on_undo(own.close)
+            self._set(CACHE_VARIABLE, str(own.path))
             log.warning("%s, so kernels are not shared. Each rank has a cache folder of its own.", reason)
         else:
             self._share_kernels(home / f"v{entry_format.FORMAT}" / versions.stack_id(), share_of_cpus)
@@ -56,7 +54,7 @@ class Compilers:
 
         _warn_of_earlier_kernels(kernel_hooks.compiled_so_far)
         patches = self._patches
-        run = RunFolder(root)
+        run = start_run(root)
         patches.on_undo(run.remove)
         kernel_hooks.install(patches)
         self.users_manager = kernel_hooks.select_manager(patches)
@@ -88,25 +86,9 @@ class Compilers:
             )
         return found.folder
 
-    def _own_folder(self, home: Path) -> Path:
-        """The lowest-numbered folder that no live process holds, so that a later job finds it warm."""
-        for number in itertools.count():
-            (folder := home / f"rank-{number}").mkdir(exist_ok=True)
-            lock = filelock.FileLock(folder.with_suffix(".lock"), thread_local=False)
-            with contextlib.suppress(filelock.Timeout):
-                lock.acquire(timeout=0)
-                self._patches.on_undo(functools.partial(_release, lock, os.getpid()))
-                return folder
-        raise AssertionError("count() is endless")
-
     def _set(self, variable: str, value: str) -> None:
         self._variables[variable] = (value, os.environ.get(variable))
         self._patches.variable(variable, value)
-
-
-def _release(lock: filelock.BaseFileLock, owner: int) -> None:
-    if os.getpid() == owner:
-        lock.release()
 
 
 @functools.cache  # Only a process's first activation can tell: later ones would count the kernels of earlier ones.

@@ -66,6 +66,8 @@ def _time(bench: Callable[..., Any], tuner: Any, args: tuple[Any, ...], kwargs: 
 
 def _agree(shop: Workshop, tuner: Any, launchers: list[Any], time_one: Callable[[Any], Any]) -> dict[Any, Timing]:
     def measure(build: Build) -> Verdict:
+        # Inductor's timer counts a stalled host's time, and a scouting pass may have left candidates compiling.
+        shop.pool.wait_until_idle(shop.supply.wait_timeout_s() / 4, build.progress)
         timings = []
         for launcher in launchers:
             timings.append(time_one(launcher))

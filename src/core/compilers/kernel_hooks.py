@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import json
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -29,6 +30,8 @@ def install(patches: Patches) -> None:
     if triton_version() < (3, 0):
         # This version puts the text of a frozenset in its key, whose order differs in every process.
         patches.set(compiler, "frozenset", tuple)
+        # And a launcher's key has tuples after a compile, but lists after a cache hit.
+        patches.around(sys.modules["triton.compiler.make_launcher"], "make_so_cache_key", _launcher_key)
 
 
 def select_manager(patches: Patches) -> Any:
@@ -67,6 +70,12 @@ def _add_stages(original: Callable[..., Any], backend: Any, stages: dict[str, An
     result = _releasing(original, backend, stages, *args, **kwargs)
     stages.update({name: functools.partial(_releasing, stage) for name, stage in stages.items()})
     return result
+
+
+def _launcher_key(
+    original: Callable[..., str], version: str, signature: Any, constants: Any, ids: Any, **kw: Any
+) -> str:
+    return original(version, signature, constants, json.dumps(ids), **kw)
 
 
 def _with_lazy_ir(original: Callable[..., None], kernel: Any, source: Any, *args: Any, **kwargs: Any) -> None:

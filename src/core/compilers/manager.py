@@ -123,6 +123,9 @@ class Manager(CacheManager):  # type: ignore[misc]
         return entry.paths() if entry else None
 
     def put_group(self, filename: str, group: dict[str, str]) -> None:
+        if not self._is_group:  # Not a compile, but another package keeping its own files in Triton's cache.
+            self._fallback().put_group(filename, group)
+            return
         files = {file: self._files[file] for file in group if file in self._files}
         paths = self._finish(files, filename).paths()
         # Triton goes on to load from this very dict, and the entry may be one that a peer published first.

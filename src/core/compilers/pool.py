@@ -58,6 +58,15 @@ class CompilePool:
                 self._queue.remove(task)
                 self._done(task)
 
+    def wait_until_idle(self, timeout_s: float, on_progress: Callable[[], None]) -> None:
+        """Gives up after `timeout_s` in which no task ended."""
+        seen, progressed = self.finished, time.monotonic()
+        while self.running and time.monotonic() - progressed < timeout_s:
+            time.sleep(0.02)
+            if seen != (seen := self.finished):
+                progressed = time.monotonic()
+                on_progress()
+
     def close(self) -> None:
         """Running compiles see `closed` and stop at the end of their current stage."""
         self.closed = True

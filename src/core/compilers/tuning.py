@@ -26,7 +26,7 @@ class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.inside = False
         # The tuner asks for one timing after another. The first request decides them all.
-        self.round: tuple[int, dict[str, str]] | None = None
+        self.round: tuple[object, ...] | None = None
         self.timings: dict[str, list[Timing]] = {}
 
 
@@ -102,14 +102,15 @@ def _agreed_timing(
 ) -> Timing | None:
     if jit_function_of(tuner) is None:
         return None
-    this_round, wanted = (id(tuner), tuning_key(tuner, meta)), describe(config)
+    key, wanted = tuning_key(tuner, meta), describe(config)
+    this_round = (id(tuner), key, shop.provisional is None)
     if _thread.round != this_round or not _thread.timings.get(wanted):
         _thread.round = None
         configs = list(tuner.prune_configs(meta))
         if wanted not in map(describe, configs):  # A subclass with a search of its own: agree on each timing it takes.
             configs = [config]
         candidates = Candidates(shop, tuner, bench, args, meta, configs)
-        if (verdict := _decide(shop, candidates, this_round[1])) is None:
+        if (verdict := _decide(shop, candidates, key)) is None:
             return None
         _thread.round, _thread.timings = this_round, defaultdict(list)
         for index, each in enumerate(configs):

@@ -1,5 +1,6 @@
 """Which Triton is installed, and whether its internals are ones that we know."""
 
+import functools
 import hashlib
 import importlib.util
 import os
@@ -61,6 +62,7 @@ def triton_modules() -> list[Any]:
     return modules
 
 
+@functools.cache
 def stack_id() -> str:
     """Equal on hosts that can load each other's launchers. Triton's own keys leave the ABI and libc out."""
     import torch

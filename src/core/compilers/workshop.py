@@ -1,5 +1,6 @@
 """The state that the compiler hooks of one process work with."""
 
+import atexit
 import importlib
 import threading
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from ..supply import Supply
 from ..tally import Tally
 from . import ir
 from .pool import CompilePool
-from .versions import MANAGER_VARIABLE
+from .versions import MANAGER_VARIABLE, stack_id
 
 DEFAULT_WAIT_S = 120.0
 
@@ -68,7 +69,7 @@ _parents: list[Workshop | None] = []
 def current() -> Workshop | None:
     """This process's workshop. In a process that a rank has started, the first call sets one up."""
     global _current, _workers_hooks
-    if _current is None and (handoff := Handoff.inherited()):
+    if _current is None and (handoff := Handoff.inherited()) and handoff.stack == stack_id():
         with _attaching:
             faults = Faults(strict=handoff.settings["strict"])
             with faults.shield("joining the parent's job", "this process compiles for itself"):
@@ -107,6 +108,7 @@ def _for_worker(handoff: Handoff, faults: Faults) -> Workshop:
                 stale.link.close()
             connected.clear()
             connected[key] = worker_pass.connect(handoff.stack, settings.leader_grace_s)
+            atexit.register(connected[key].link.close)
         return None if connected[key].link.lost else connected[key]
 
     def wait_timeout_s() -> float:

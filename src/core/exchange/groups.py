@@ -113,7 +113,10 @@ def _backends() -> Iterator[tuple[str, Any, float]]:
     c10d = _initialised()
     for group in list(c10d._world.pg_map) if c10d else ():
         for device in group._device_types:
-            backend = group._get_backend(device)
+            try:
+                backend = group._get_backend(device)
+            except RuntimeError:  # A group of another package may list a device that it has no backend for.
+                continue
             if timeout := getattr(getattr(backend, "options", None), "_timeout", None):
                 yield f"{id(group)}/{device}", backend, timeout.total_seconds()
 
