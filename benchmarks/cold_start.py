@@ -89,6 +89,11 @@ def measure(run: Run, caches: Path, *, profile: bool) -> dict[str, Any]:
     }
 
 
+def _is_profiled(run: Run, earlier: list[Run]) -> bool:
+    """A later step takes seconds to profile, and depends only on how the winners were chosen."""
+    return not run.warm and run not in earlier and not one_rank.MODES[run.mode].folder_per_rank
+
+
 def _run_to_end(processes: list[Any]) -> None:
     try:
         for process in processes:
@@ -144,7 +149,7 @@ def main() -> int:
             if not run.warm:
                 caches[run[:3]] = Path(scratch, str(number))
             try:
-                row = measure(run, caches[run[:3]], profile=not run.warm and run not in options.runs[:number])
+                row = measure(run, caches[run[:3]], profile=_is_profiled(run, options.runs[:number]))
             except RuntimeError as error:
                 failures.append(f"{run}: {error}")
                 continue

@@ -75,5 +75,7 @@ def winners() -> dict[str, str]:
         if issubclass(type(found), Autotuner):
             chosen |= {f"{found.base_fn.__name__}{key}": str(config) for key, config in found.cache.items()}
         elif type(found) is generated and len(found.launchers) == 1:
-            chosen[f"{found.fn.__name__}{found.size_hints}{zlib.crc32(found.fn.src.encode())}"] = str(found.launchers[0].config)
+            chosen[f"{found.fn.__name__}{found.size_hints}{zlib.crc32(found.fn.src.encode())}"] = str(
+                found.launchers[0].config
+            )
     return chosen

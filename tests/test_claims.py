@@ -1,6 +1,8 @@
 """The claim protocol, as properties, on a real store."""
 
 import itertools
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,9 +12,9 @@ from hypothesis import strategies as st
 from torch.distributed import TCPStore
 
 from compile_once.core.errors import DamagedEntryError
-from compile_once.core.exchange import blobs
+from compile_once.core.exchange import blobs, wire
 from compile_once.core.exchange.claims import Claims, Lease, Patience
-from compile_once.core.exchange.link import Link, Seat
+from compile_once.core.exchange.link import PROTOCOL, Link, Seat
 from compile_once.core.exchange.records import Record, State
 
 RANKS = 4
@@ -101,3 +103,23 @@ def test_a_payload_that_is_damaged_or_too_large_is_refused(links):
     for size, message in [(6, "checksum"), (1 << 40, "past the limit"), (blobs.MAX_BYTES, "checksum")]:
         with pytest.raises(DamagedEntryError, match=message):
             blobs.download(links[1], blobs.digest_of(b"kernel"), size)
+
+
+def test_our_own_compare_set_acts_on_the_same_keys_as_torchs_client(links):
+    swap = wire.CompareSet("127.0.0.1", links[0].seat.port, f"compile_once/{PROTOCOL}", 60)
+    assert [swap("wire", old, new) for old, new in [("", "a"), ("", "b"), ("a", "é")]] == [b"a", b"a", "é".encode()]
+    assert links[0].call(lambda keys: keys.read("wire")) == "é".encode()
+
+
+def test_no_call_touches_the_heap_without_the_gil():
+    """Python's debug allocator aborts on that, as it does in the `compare_set` of torch 2.3."""
+    program = """if True:
+        from torch.distributed import TCPStore
+        from compile_once.core.exchange.link import Keys, Seat
+        server = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        keys = Keys(Seat("127.0.0.1", server.port, 0, 1), 60)
+        keys.append("key", keys.swap("key", "", "first"))
+        print(keys.peek("key"), keys.read("key"), keys.await_value("key"), keys.add("count", 2), keys.delete("key"))
+    """
+    printed = subprocess.check_output([sys.executable, "-X", "dev", "-c", program], text=True)
+    assert printed.split() == ["firstfirst", "b'firstfirst'", "b'firstfirst'", "2", "None"]

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import subprocess
 import sys
 import textwrap
 
@@ -11,8 +10,7 @@ import torch.distributed as dist
 
 import compile_log
 import compile_once
-from rig import kernels
-from rig.ranks import free_port
+from rig import kernels, programs
 
 
 def halt(how):
@@ -113,10 +111,7 @@ def test_row_13_torchrun_restarts_the_workers_while_a_claim_is_held(cluster):
                 kernels.launch(1)
         """)
     )
-    variables = os.environ | cluster.variables(cluster.folder) | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"]
-    where = ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "--monitor-interval=0.2"]
-    result = subprocess.run([*torchrun, *where, script], env=variables, capture_output=True, text=True, timeout=200)
-    assert result.returncode == 0, result.stderr
+    command = [*programs.torchrun(2), "--max-restarts=1", "--monitor-interval=0.2", script]
+    output = programs.run(cluster, *command, env={"PYTHONPATH": os.pathsep.join(sys.path)})
     assert [each.rank for each in compile_log.read(cluster.folder / "compiles")] == [0, 0]
-    assert "did not finish" not in result.stderr and "no progress" not in result.stderr
+    assert "did not finish" not in output and "no progress" not in output

@@ -12,8 +12,10 @@ from typing import Any, TypeVar
 
 from ..errors import StoreLostError
 from ..log import describe
+from . import wire
 
 PROTOCOL = 1
+_PREFIX = f"compile_once/{PROTOCOL}"
 _T = TypeVar("_T")
 _ABSENT = "\x01"
 
@@ -32,10 +34,14 @@ class Keys:
     """The store's operations under our prefix. Each is one round trip, and can block if the server is frozen."""
 
     def __init__(self, seat: Seat, timeout_s: float) -> None:
+        import torch
         from torch._C._distributed_c10d import PrefixStore, TCPStore
 
         client = TCPStore(seat.host, seat.port, timeout=timedelta(seconds=timeout_s), wait_for_workers=False)
-        self._store: Any = PrefixStore(f"compile_once/{PROTOCOL}", client)
+        self._store: Any = PrefixStore(_PREFIX, client)
+        self._compare_set = self._store.compare_set
+        if torch.__version__ < "2.5":  # torch compares its version as a version, not as text.
+            self._compare_set = wire.CompareSet(seat.host, seat.port, _PREFIX, timeout_s)
 
     def peek(self, key: str) -> str:
         """The value, or "" for a key that is not set. `get` would block on that."""
@@ -43,7 +49,7 @@ class Keys:
 
     def swap(self, key: str, old: str, new: str) -> str:
         """Replace `old` by `new` atomically, where "" stands for not set. Returns the value afterwards."""
-        value: str = self._store.compare_set(key, old, new).decode(errors="replace")
+        value: str = self._compare_set(key, old, new).decode(errors="replace")
         return "" if value == _ABSENT else value
 
     def add(self, key: str, amount: int) -> int:
