@@ -1,7 +1,7 @@
 """Measures the time to the end of the first training step, with and without compile-once.
 
 A run is WORKLOAD:MODE:RANKS, from fresh cache folders. With `:warm` after it, it reuses those of the last run of the
-same workload, mode and size. With no runs given, the whole suite runs: about 25 minutes on one GPU and 16 cores.
+same workload, mode and size. With no runs given, the whole suite runs: about 35 minutes on one GPU and 16 cores.
 """
 
 import argparse

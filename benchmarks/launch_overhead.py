@@ -1,12 +1,13 @@
 """Measures the host's time to launch a known kernel, with and without compile-once, and the store traffic meanwhile.
 
-The two alternate in one process, and the fastest batch of each counts, since noise only adds time.
+The two alternate in one process. Timings this short are noisy, so the function calls of a launch are counted too.
 
 torchrun --standalone --nproc-per-node 2 benchmarks/launch_overhead.py
 """
 
 import logging
 import os
+import statistics
 import struct
 import sys
 import tempfile
@@ -25,7 +26,7 @@ sys.path[:0] = [str(Path(__file__).resolve().parent.parent / "examples")]
 import compile_once
 import meters
 
-ROUNDS = 15
+ROUNDS = 60
 BATCHES = 10
 LAUNCHES = 100
 _SEGMENTS_OUT = 136  # The offset of tcpi_segs_out in Linux's struct tcp_info.
@@ -49,6 +50,14 @@ def microseconds(launch: Callable[[], object]) -> float:
     return (time.perf_counter() - started) / LAUNCHES * 1e6
 
 
+def calls(launch: Callable[[], object]) -> int:
+    events = []
+    sys.setprofile(lambda frame, event, _: events.append(event))
+    launch()
+    sys.setprofile(None)
+    return events.count("call") + events.count("c_call")
+
+
 def measure() -> None:
     from toy_model import ON_GPU, kernels
 
@@ -57,7 +66,7 @@ def measure() -> None:
         "plain": lambda: kernels.relu[(1,)](x, out, out, 256, TRAINING=False, BLOCK=256),
         "tuned": lambda: kernels.matmul[(1, 1)](x, x, out, 64, 64, 64),
     }
-    times, packets = defaultdict(list), 0
+    times, counts, packets = defaultdict(list), {}, 0
     for library in (True, False) * ROUNDS:
         with compile_once.activate(disable=not library) as job:
             with job.barrier("warm"):
@@ -69,12 +78,15 @@ def measure() -> None:
                 before = packets_to_store()
                 for name, launch in launches.items():
                     times[name, library] += [microseconds(launch) for _ in range(BATCHES)]
+                    counts[name, library] = calls(launch)
                 packets += packets_to_store() - before
             dist.barrier()
     if dist.get_rank() == 0:
         for name in launches:
-            stock, ours = (min(times[name, library]) for library in (False, True))
-            print(f"{name}: stock {stock:.2f} us, compile-once {ours:.2f} us, ratio {ours / stock:.3f}")
+            for which, pick in (("fastest", min), ("median", statistics.median)):
+                stock, ours = (pick(times[name, library]) for library in (False, True))
+                print(f"{name}, {which} batch: stock {stock:.2f} us, compile-once {ours:.2f} us, {ours / stock:.3f}x")
+            print(f"{name}, function calls: stock {counts[name, False]}, compile-once {counts[name, True]}")
         print(f"packets to the store during {2 * ROUNDS * BATCHES * LAUNCHES} launches with compile-once: {packets}")
 
 

@@ -92,7 +92,7 @@ def test_our_own_failure_is_one_warning_unless_strict(cluster, part, strict):
         def broken(*_):
             raise ZeroDivisionError("a bug of ours")
 
-        with compile_once.activate(strict=strict, leader_grace_s=60):
+        with compile_once.activate(strict=strict, leader_grace_s=10):
             rank.init_group()
             if rank.index == (0 if "race" in part else 1):
                 wrapt.wrap_function_wrapper(*f"compile_once.core.{part}".split(":"), broken)

@@ -3,6 +3,8 @@
 import gc
 import os
 import subprocess
+import sys
+import textwrap
 import threading
 import time
 
@@ -11,8 +13,9 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
+import compile_log
 import compile_once
-from rig import kernels
+from rig import kernels, programs
 from rig.stack import TORCH, TRITON
 from rig.training import Collecting, workers_survive
 
@@ -153,3 +156,32 @@ def test_fifty_transitions_to_eval_leak_no_thread_or_descriptor(cluster):
         # A loader's feeder thread and pipes end a moment after it, so single readings can be high.
         for early, late in zip(zip(*counts[:10], strict=True), zip(*counts[40:], strict=True), strict=True):
             assert min(late) <= min(early)
+
+
+@pytest.mark.any_stack
+def test_a_spawned_worker_that_runs_the_scripts_activation_again_stays_a_worker(cluster):
+    script = cluster.folder / "train.py"
+    script.write_text(
+        textwrap.dedent("""
+        import multiprocessing, os
+        import compile_log, compile_once
+        from rig import driver, kernels
+
+        rank = int(os.environ["RANK"])
+        os.environ["COMPILE_ONCE_CACHE_DIR"] = f"node{rank}"
+        compile_log.install(rank)
+        driver.Gpu(rank).install()
+        job = compile_once.activate()
+
+        if __name__ == "__main__":
+            with job.barrier("load"):
+                worker = multiprocessing.get_context("spawn").Process(target=kernels.launch, args=(0,))
+                worker.start()
+                worker.join()
+                assert worker.exitcode == 0
+        """)
+    )
+    output = programs.run(cluster, *programs.torchrun(2), script, env={"PYTHONPATH": os.pathsep.join(sys.path)})
+    assert len(compile_log.read(cluster.folder / "compiles")) == 1
+    assert output.count("[compile-once] sharing") == 1 and "2 ranks: 1 kernel compiled" in output
+    assert "[compile-once] warning" not in output

@@ -20,6 +20,10 @@ def model(x, y):
     return (x * 2 + y).tanh().sum(1), y[:8].exp()
 
 
+def double(tokens):
+    return tokens * 2
+
+
 def step(function=model):
     torch.compile(function)(torch.ones(128, 2048), torch.ones(128, 2048))
 
@@ -150,9 +154,6 @@ def test_a_rank_switches_to_the_ptxas_of_its_workers(cluster):
 
 def test_a_graph_that_compiles_late_is_reported_with_its_cause(cluster):
     def scenario(rank):
-        def double(tokens):
-            return tokens * 2
-
         compiled = torch.compile(double, backend="eager", dynamic=False)
         with compile_once.activate() as job:
             for number, length in enumerate([4, 4, 9]):

@@ -1,6 +1,7 @@
 """Each kernel is compiled once in a job. Compiles are counted at the compiler."""
 
 import os
+import random
 import sys
 import time
 
@@ -10,7 +11,7 @@ import torch.distributed as dist
 import triton
 
 import compile_once
-from rig import kernels
+from rig import kernels, training
 from rig.ranks import wait_until
 from rig.stack import TRITON, needs_triton_3
 
@@ -41,6 +42,16 @@ def test_rank_0_compiles_and_all_ranks_load_its_bytes(cluster):
     start, summary = (line for line in outcome.log.splitlines() if "waited 5 s" not in line and "compiling" not in line)
     assert "sharing Triton kernels on 4 ranks" in start
     assert "4 ranks: 3 kernels compiled" in summary and "9 received" in summary
+
+
+def test_compiling_and_sharing_draw_from_no_random_stream(cluster):
+    def scenario(rank):
+        before = training.random_streams()
+        triton.runtime.cache.random = random
+        launching(0)(rank)
+        return training.random_streams() == before
+
+    assert cluster.run(scenario, ranks=2, nodes=2).values == [True, True]
 
 
 def test_a_node_fetches_each_entry_once(cluster):
@@ -75,6 +86,7 @@ def test_launchers_are_linked_once(cluster):
 
 
 @needs_triton_3
+@pytest.mark.skipif(TRITON < (3, 5) and not os.path.exists("/usr/bin/ld.lld"), reason="this Triton links with ld.lld")
 def test_amd_kernels_and_host_binaries_are_built_once(cluster):
     def scenario(rank):
         from triton.backends.amd import driver

@@ -146,6 +146,7 @@ def test_a_rank_with_no_batch_stalls_no_one(cluster):
         trainer = training.trainer(rank, CompileOnce(warmup=True, barrier_timeout_s=3600, wait_timeout_s=3600))
         data = torch.utils.data.DataLoader(Shard(8 * rank.index), batch_size=4)
         trainer.validate(model := Classifier(), data, verbose=False)
+        rank.meet("done")  # Rank 0 hosts the store.
         return len(model.order)
 
     outcome = cluster.run(scenario, ranks=2, nodes=2, timeout_s=120)

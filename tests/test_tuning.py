@@ -247,15 +247,17 @@ def test_a_candidate_that_does_not_fit_is_dropped_and_a_winner_that_does_not_is_
 
 
 def test_an_error_in_a_candidate_reaches_every_rank_unchanged(cluster):
+    error = triton.compiler.CompilationError if TRITON >= (3, 0) else RuntimeError
+
     def scenario(rank):
         with compile_once.activate(wait_timeout_s=3600):
             rank.init_group()
-            with pytest.raises(triton.compiler.CompilationError) as caught:
+            with pytest.raises(error) as caught:
                 kernels.launch_tuned(kernels.tuned(kernels.configs((32, 33))))
             rank.meet("failed")
         return type(caught.value).__name__
 
-    assert cluster.run(scenario, ranks=3, nodes=2, timeout_s=120).values == ["CompilationError"] * 3
+    assert cluster.run(scenario, ranks=3, nodes=2, timeout_s=120).values == [error.__name__] * 3
 
 
 @needs_triton_3

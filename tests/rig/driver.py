@@ -53,6 +53,8 @@ class Gpu(StandInDriver):
         else:
             object.__setattr__(triton.runtime.driver, "_obj", self)
             triton.runtime.autotuner.do_bench = self.time
+            # Stock draws its temporary names from the program's own stream, so its results depend on its cache.
+            triton.runtime.cache.random = random.Random()
 
     @property
     def utils(self):

@@ -53,7 +53,7 @@ class _Globals:
 
 def triton_modules() -> list[Any]:
     """Triton's loaded modules. Version 3.3 keeps its backends out of `sys.modules`, so their classes lead to those."""
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith("triton.") and module]
+    modules: list[Any] = [module for name, module in list(sys.modules.items()) if name.startswith("triton.") and module]
     known = {id(vars(module)) for module in modules}
     for backend in getattr(sys.modules.get("triton.backends"), "backends", {}).values():
         for method in (backend.compiler.__init__, backend.driver.__init__):

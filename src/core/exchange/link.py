@@ -39,7 +39,7 @@ class Keys:
 
         client = TCPStore(seat.host, seat.port, timeout=timedelta(seconds=timeout_s), wait_for_workers=False)
         self._store: Any = PrefixStore(_PREFIX, client)
-        self._compare_set = self._store.compare_set
+        self._compare_set: Callable[[str, str, str], bytes] = self._store.compare_set
         if torch.__version__ < "2.5":  # torch compares its version as a version, not as text.
             self._compare_set = wire.CompareSet(seat.host, seat.port, _PREFIX, timeout_s)
 

@@ -21,7 +21,7 @@ class CompareSet:
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         self._socket.sendall(_VALIDATE)
 
-    def __call__(self, key: str, old: str, new: str) -> bytes:
+    def __call__(self, key: str, old: str, new: str, /) -> bytes:
         fields = (text.encode() for text in (f"/{self._prefix}/{key}", old, new))
         self._socket.sendall(_COMPARE_SET + b"".join(_SIZE.pack(len(field)) + field for field in fields))
         return self._receive(*_SIZE.unpack(self._receive(_SIZE.size)))
