@@ -60,7 +60,7 @@ def test_a_keyword_wins_except_for_disable():
 
 def test_values_as_people_type_them(monkeypatch):
     monkeypatch.setenv("SCRATCH", "/scratch")
-    variables = {"COMPILE_ONCE_WARMUP": " Yes\r", "COMPILE_ONCE_WAIT_TIMEOUT_S": "1e2", "COMPILE_ONCE_STRICT": ""}
+    variables = {"COMPILE_ONCE_WARMUP": " Yes\r", "COMPILE_ONCE_WAIT_TIMEOUT_S": '"1e2"', "COMPILE_ONCE_STRICT": ""}
     chosen = settings.resolve({"cache_dir": Path("${SCRATCH}/k/")}, variables)
     assert chosen == compile_once.Settings(cache_dir="/scratch/k", warmup=True, wait_timeout_s=100)
 

@@ -114,7 +114,8 @@ def resolve(keywords: Mapping[str, object], environ: Mapping[str, str] = os.envi
     """Combine keywords, variables and defaults, in that order of precedence."""
     values = validate(keywords)
     for name in FIELDS:
-        text = environ.get(variable_of(name), "")
+        # `docker run --env-file` keeps quotes, which would turn an absolute path into a relative one.
+        text = re.sub(r"""^(["'])(.*)\1$""", r"\2", environ.get(variable_of(name), "").strip())
         if text.strip() and (name not in values or name == "disable"):
             values[name] = _parse(name, variable_of(name), text)
     return Settings(**values)

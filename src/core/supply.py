@@ -129,7 +129,7 @@ class Supply:
         """Take in an entry that arrived by another road. The node's own copy wins, if it has one."""
         if not (entry := self._local(item)):
             self._count(item, "cached")
-            entry = self._install(item, files)
+            entry = self._install_in_turn(item, files)
             if claims := self._peers():
                 claims.offer(item.name)
         return entry
@@ -151,8 +151,9 @@ class Supply:
         try:
             entry = self.cache.read(item.name)
         except DamagedEntryError as error:
-            # A winner that is being replaced looks damaged for a moment.
-            if not (entry := self.cache.intact(item.name)) and item.name not in self._damaged:
+            with self.cache.writing(item.name):  # An entry that is being replaced looks damaged for a moment.
+                entry = self.cache.intact(item.name)
+            if not entry and item.name not in self._damaged:
                 self._damaged.add(item.name)
                 self.tally.add("damaged")
                 log.warning("the cached copy of %s is damaged (%s) and is being replaced", item.label, error)
@@ -165,7 +166,7 @@ class Supply:
         if item.kind is Kind.WINNER:
             # Nodes may bring different winners from earlier jobs.
             agreed = self._publish(item, entry.files)
-            return entry if agreed == entry.files else self._install(item, agreed)
+            return entry if agreed == entry.files else self._install_in_turn(item, agreed)
         if claims := self._peers():
             claims.offer(item.name)
         return entry
@@ -201,6 +202,10 @@ class Supply:
                 if (record := claims.publish(item.name, data)).token != digest_of(data):
                     return self._download(item, claims, record) or files
         return files
+
+    def _install_in_turn(self, item: Item, files: Files) -> Entry:
+        with self.cache.writing(item.name):
+            return self._install(item, files)
 
     def _install(self, item: Item, files: Files) -> Entry:
         replace = item.kind is Kind.WINNER

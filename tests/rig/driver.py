@@ -17,7 +17,7 @@ _SUCCEEDS = """cuCtxGetLimit cuCtxSetCurrent cuCtxSetLimit cuDeviceGet cuDeviceG
     cuDriverGetVersion cuFuncGetAttribute cuFuncSetAttribute cuFuncSetCacheConfig cuGetErrorString cuLaunchKernel
     cuLaunchKernelEx cuMemAlloc_v2 cuMemFree_v2 cuMemcpyHtoD_v2 cuModuleGetFunction cuModuleLoadData cuCtxGetCurrent
     cuOccupancyMaxActiveClusters cuPointerGetAttribute cuPointerGetAttributes cuTensorMapEncodeIm2col
-    cuTensorMapEncodeTiled"""
+    cuTensorMapEncodeTiled cuCtxGetDevice cuModuleUnload cuStreamIsCapturing"""
 
 
 def build_libcuda(folder):

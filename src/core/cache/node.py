@@ -76,7 +76,7 @@ class NodeCache:
                     staged.rename(folder)
                     break
                 except OSError:
-                    if (present := self.intact(name)) and not replace:
+                    if (present := self.intact(name)) and (not replace or present.files == files):
                         return present
                     if not attempts_left:
                         raise
