@@ -109,10 +109,16 @@ def test_our_own_failure_is_one_warning_unless_strict(cluster, part, strict):
     assert len(outcome.warnings) == (0 if strict else 1)
 
 
-def test_on_an_unknown_triton_each_rank_gets_a_folder_of_its_own(cluster):
+@pytest.mark.parametrize("reason", ["Triton 2.1.0 is older than 2.3", "hooking into Triton failed (AttributeError"])
+def test_on_an_unknown_triton_each_rank_gets_a_folder_of_its_own(cluster, reason):
     def scenario(rank):
-        triton.__version__ = "2.1.0"
-        with compile_once.activate() as job:
+        if "older" in reason:
+            triton.__version__ = "2.1.0"
+        else:
+            from compile_once.core.compilers import kernel_hooks
+
+            kernel_hooks._backends = lambda _: [object]
+        with compile_once.activate(strict=False) as job:
             rank.init_group()
             with job.barrier("step"):
                 kernels.launch(0)
@@ -121,7 +127,7 @@ def test_on_an_unknown_triton_each_rank_gets_a_folder_of_its_own(cluster):
     outcome = cluster.run(scenario, ranks=2)
     assert outcome[0][0] != outcome[1][0] and "Popen.__init__" in outcome[0][1]
     assert len(outcome.compiles) == len(outcome.warnings) == 2
-    assert "Triton 2.1.0 is older than 2.3" in outcome.warnings[0]
+    assert reason in outcome.warnings[0] and "ASTSource.hash" not in outcome[0][1]
 
 
 def test_a_kernel_that_compiles_late_is_reported_with_the_argument_that_changes(cluster):

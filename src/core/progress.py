@@ -12,6 +12,7 @@ from .tally import Tally
 TICK_S = 0.5
 QUIET_S = 5.0
 LINE_EVERY_S = 30.0
+_STALE_S = 600.0  # A worker that is killed in a compile never says that it has stopped.
 
 
 class Progress:
@@ -31,10 +32,12 @@ class Progress:
     def _watch(self) -> None:
         before: dict[str, float] = {}
         started = None
-        active_at = next_line = 0.0
+        active_at = changed_at = next_line = 0.0
         while not self._stop.wait(TICK_S):
             now, counts = time.monotonic(), self._tally.counts()
-            if counts.get("busy", 0) > 0 or _seconds(counts) > _seconds(before) + TICK_S / 10:
+            changed_at = now if counts != before else changed_at
+            is_busy = counts.get("busy", 0) > 0 and now - changed_at < _STALE_S
+            if is_busy or _seconds(counts) > _seconds(before) + TICK_S / 10:
                 active_at = now
                 if started is None:
                     started, next_line = now, now + QUIET_S

@@ -19,6 +19,8 @@ from ..settings import Settings
 from . import inductor_pool, versions
 from .versions import CACHE_VARIABLE, INDUCTOR_VARIABLE, MANAGER_VARIABLE
 
+_UNSHARED = "kernels are not shared, and each rank has a cache folder of its own"
+
 
 class Compilers:
     """`handoff` stays `None` if Triton is missing or not recognised: caches are placed, but nothing is shared."""
@@ -34,7 +36,7 @@ class Compilers:
     def install(self, share_of_cpus: Callable[[], int]) -> None:
         inductors = self._place("Inductor", versions.inductors_folder(), private=False)
         if inductors != versions.inductors_folder():
-            self._set(INDUCTOR_VARIABLE, str(inductors))
+            self._set(self._patches, INDUCTOR_VARIABLE, str(inductors))
             inductor_pool.forget_cache_folder()
             self._patches.on_undo(inductor_pool.forget_cache_folder)
         if not versions.triton_installed():
@@ -42,24 +44,28 @@ class Compilers:
         reason = versions.why_unsupported()
         home = self._place("Triton", versions.tritons_folder(), private=True)
         if reason:
-            own = hold_numbered(home)
-            self._patches.on_undo(own.close)
-            self._set(CACHE_VARIABLE, str(own.path))
-            log.warning("%s, so kernels are not shared. Each rank has a cache folder of its own.", reason)
+            log.warning("%s, so %s", reason, _UNSHARED)
         else:
-            self._share_kernels(home / f"v{entry_format.FORMAT}" / versions.stack_id(), share_of_cpus)
+            self._patches.on_undo((hooks := Patches()).undo)
+            with self._faults.shield("hooking into Triton", _UNSHARED):
+                self._share_kernels(hooks, home / f"v{entry_format.FORMAT}" / versions.stack_id(), share_of_cpus)
+                return
+            hooks.undo()
+            self.handoff = None
+        own = hold_numbered(home)
+        self._patches.on_undo(own.close)
+        self._set(self._patches, CACHE_VARIABLE, str(own.path))
 
-    def _share_kernels(self, root: Path, share_of_cpus: Callable[[], int]) -> None:
+    def _share_kernels(self, patches: Patches, root: Path, share_of_cpus: Callable[[], int]) -> None:
         from . import inductor_bundles, inductor_tuning, kernel_hooks, manager, tuning
 
         _warn_of_earlier_kernels(kernel_hooks.compiled_so_far)
-        patches = self._patches
         run = start_run(root)
         patches.on_undo(run.remove)
         kernel_hooks.install(patches)
         self.users_manager = kernel_hooks.select_manager(patches)
-        self._set(CACHE_VARIABLE, str(root))
-        self._set(MANAGER_VARIABLE, manager.PATH)
+        self._set(patches, CACHE_VARIABLE, str(root))
+        self._set(patches, MANAGER_VARIABLE, manager.PATH)
         self._variables |= inductor_pool.WorkerPools(patches, self._faults, share_of_cpus).variables
         settings = dataclasses.asdict(self._settings)
         self.handoff = Handoff(settings, root.name, str(root), str(run.path), time.time(), self._variables)
@@ -86,9 +92,9 @@ class Compilers:
             )
         return found.folder
 
-    def _set(self, variable: str, value: str) -> None:
+    def _set(self, patches: Patches, variable: str, value: str) -> None:
         self._variables[variable] = (value, os.environ.get(variable))
-        self._patches.variable(variable, value)
+        patches.variable(variable, value)
 
 
 @functools.cache  # Only a process's first activation can tell: later ones would count the kernels of earlier ones.
