@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import threading
 
 import psutil
 import pytest
@@ -325,6 +326,37 @@ def test_steps_that_cannot_be_rehearsed_run_once(cluster, why):
 
     outcome = cluster.run(scenario)
     assert outcome[0] == 2 and why in outcome.warnings[0]
+
+
+@pytest.mark.parametrize("has_collectives", [False, True])
+def test_a_rank_whose_rehearsal_fails_goes_on_only_if_no_other_depends_on_it(cluster, has_collectives):
+    def scenario(rank):
+        model, failures = Classifier(), [MemoryError]
+        model.unused = torch.nn.SyncBatchNorm(1, affine=False) if has_collectives else None
+
+        def fail_once(*_):
+            if failures:
+                raise failures.pop()
+
+        model.net.register_forward_pre_hook(fail_once)
+        try:
+            training.trainer(rank, CompileOnce(warmup=True)).validate(model, loader(8), verbose=False)
+        except MemoryError:
+            return "raised"
+        finally:
+            rank.meet("done")
+        return "went on"
+
+    assert cluster.run(scenario, ranks=2).values == ["raised" if has_collectives else "went on"] * 2
+
+
+def test_a_batch_that_cannot_be_copied_is_not_rehearsed(cluster):
+    def scenario(rank):
+        batches = iter([(torch.ones(4, 8), threading.Lock())])
+        return len(training.trainer(rank, CompileOnce(warmup=True)).predict(Classifier(), batches))
+
+    outcome = cluster.run(scenario)
+    assert outcome[0] == 1 and "the batch cannot be copied (TypeError" in outcome.warnings[0]
 
 
 def test_with_no_triton(cluster):

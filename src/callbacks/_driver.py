@@ -4,10 +4,15 @@ import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from torch import nn
+
 from ..core import settings
+from ..core.exchange import groups
 from ..core.job import Job, activate
 from ..core.log import describe, log
 from ..core.report import Report
+from ..core.warmup.hazards import holds_collectives
+from ..core.warmup.rehearsal import copy_of
 
 MetricsSink = Callable[[dict[str, float]], object]
 
@@ -58,10 +63,19 @@ class Driver:
         self._warmed.add(phase)
         return is_due
 
-    def warm_up(self, step: Callable[[], object], *modules: object) -> None:
+    def warm_up(self, step: Callable[[Any], object], batch: object, model: nn.Module) -> None:
+        """Rehearse `step`, which is given a copy of `batch`."""
         try:
-            self.job.warm_up(step, *modules)
+            copy_of(batch)
         except Exception as error:
+            self.skip_warm_up(f"the batch cannot be copied ({describe(error)})")
+            return
+        try:
+            self.job.warm_up(lambda: step(copy_of(batch)), model)
+        except Exception as error:
+            # This rank's real step would meet the other ranks' rehearsal in their collectives.
+            if groups.group_size() > 1 and holds_collectives(model):
+                raise
             # If the fault is the step's own, the real step raises it, where the trainer expects it.
             log.warning("the warm-up pass failed (%s), and the real step runs without it", describe(error))
             log.debug("the warm-up pass failed", exc_info=True)

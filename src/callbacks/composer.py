@@ -18,7 +18,6 @@ from ..core.patches import Patches
 from ..core.phases import SETUP
 from ..core.report import Report
 from ..core.settings import Settings, method_takes
-from ..core.warmup.rehearsal import copy_of
 from ._driver import Driver, MetricsSink
 
 _STEP_STARTS = {Event.BATCH_START, Event.EVAL_BATCH_START, Event.PREDICT_BATCH_START}
@@ -68,7 +67,7 @@ class _Adapter:
         model = next(module for module in state.model.modules() if isinstance(module, ComposerModel))
         with Patches() as muted:
             muted.set(logger, "destinations", ())
-            self._driver.warm_up(functools.partial(_rehearse, event, state, model), state.model)
+            self._driver.warm_up(functools.partial(_rehearse, event, state, model), state.batch, state.model)
 
 
 class CompileOnce(_Adapter, Algorithm):  # type: ignore[misc]
@@ -118,9 +117,8 @@ def _step_of(event: Any, state: Any) -> tuple[str, int]:
     return "train", int(state.timestamp.batch)
 
 
-def _rehearse(event: Any, state: Any, model: Any) -> None:
+def _rehearse(event: Any, state: Any, model: Any, batch: Any) -> None:
     """The trainer's own pass over the current microbatch, without its events and metrics."""
-    batch = copy_of(state.batch)
     with get_precision_context(state.precision, state.precision_config):
         outputs = model.eval_forward(batch) if event.is_eval else state.model(batch)
         if event != Event.BEFORE_FORWARD:

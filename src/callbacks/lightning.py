@@ -13,7 +13,6 @@ from ..core.patches import Patches
 from ..core.phases import SETUP
 from ..core.report import Report
 from ..core.settings import Settings, method_takes
-from ..core.warmup.rehearsal import copy_of
 from ._driver import Driver, MetricsSink
 
 _PACKAGES = [
@@ -109,8 +108,8 @@ class CompileOnce(_Callback):
             self._before_next(trainer.strategy, method, functools.partial(self._rehearse_then_step, trainer))
 
     def _rehearse_then_step(self, trainer: Any, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        def rehearsal() -> None:
-            output = step(*copy_of(args), **copy_of(kwargs))
+        def rehearsal(arguments: Any) -> None:
+            output = step(*arguments[0], **arguments[1])
             loss = output.get("loss") if isinstance(output, Mapping) else output
             if trainer.training and isinstance(loss, torch.Tensor) and loss.requires_grad:
                 loss.backward()  # type: ignore[no-untyped-call]
@@ -121,7 +120,7 @@ class CompileOnce(_Callback):
             muted.set(trainer, "_loggers", [dummy() for _ in trainer.loggers])
             if trainer._results is not None:
                 muted.set(trainer._results, "log", torch.compiler.disable(lambda *_, **__: None))  # type: ignore[no-untyped-call]
-            self._driver.warm_up(rehearsal, trainer.strategy.model)
+            self._driver.warm_up(rehearsal, (args, kwargs), trainer.strategy.model)
         return step(*args, **kwargs)
 
     def _before_next(self, strategy: Any, method: str, hook: Callable[..., Any]) -> None:

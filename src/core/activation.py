@@ -162,15 +162,18 @@ class Activation:
 
         ranks_on_host = self.membership.ranks_on_these_cpus()
         with self.scope():
-            if self.shop and self._compilers.shares_tuning:
-                from .compilers.tuning import scouting
+            with self._scouting() as provisional:
+                rehearse(step, objects, ranks_on_host)
+            # A step may hold collectives, so ranks must make the same number of passes, whatever each has to tune.
+            if provisional or self.membership.world_size > 1:
+                rehearse(step, objects, ranks_on_host)
 
-                with scouting(self.shop) as provisional:
-                    rehearse(step, objects, ranks_on_host)
-                # A step may hold collectives, so ranks must make the same number of passes, warm or cold.
-                if not provisional and self.membership.world_size == 1:
-                    return
-            rehearse(step, objects, ranks_on_host)
+    def _scouting(self) -> contextlib.AbstractContextManager[Sequence[object]]:
+        if not (self.shop and self._compilers.shares_tuning):
+            return contextlib.nullcontext(())
+        from .compilers.tuning import scouting
+
+        return scouting(self.shop)
 
     def close(self, *, failed: bool = False) -> None:
         try:

@@ -20,6 +20,12 @@ def why_unsafe(modules: Sequence[nn.Module], *, backward: bool) -> str | None:
     return None
 
 
+def holds_collectives(model: nn.Module) -> bool:
+    """Whether other ranks take part in each pass, so that a rank which leaves one early is out of step with them."""
+    kinds = {kind.__name__ for part in [*model.modules(), *model.parameters()] for kind in type(part).__mro__}
+    return not kinds.isdisjoint({"FullyShardedDataParallel", "FSDPModule", "DTensor", "SyncBatchNorm"})
+
+
 def _of_module(module: nn.Module, backward: bool) -> str | None:
     origins = " ".join(kind.__module__ for kind in type(module).__mro__)
     if "transformer_engine" in origins:
