@@ -69,6 +69,9 @@ class Settings:
     cache_dir: str | os.PathLike[str] | None = _setting(
         None, _folder, "Folder for Triton's and Inductor's caches on each node. Unset, their own folders are probed."
     )
+    move_jit_caches: bool = _setting(
+        False, _flag, "Also move other compilers' caches off network file systems. Off, they move only if unusable."
+    )
     warmup: bool = _setting(
         False, _flag, "Callbacks rehearse the first step of each phase, so that all its kernels compile at once."
     )

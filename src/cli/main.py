@@ -1,0 +1,30 @@
+"""Parses the command line and runs one subcommand."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+from types import ModuleType
+
+from ..core.errors import CompileOnceError
+from .shell import CANNOT_RUN
+
+_SUBCOMMANDS: tuple[ModuleType, ...] = ()
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="compile-once",
+        description="Compile and tune each Triton kernel once per PyTorch job.",
+        epilog="Exit codes: 0 for success, 1 if a check found trouble, 2 if the command could not be carried out.",
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {metadata.version('compile-once')}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for subcommand in _SUBCOMMANDS:
+        subcommand.register(commands)
+    arguments = parser.parse_args(words)
+    try:
+        return int(arguments.handler(arguments))
+    except CompileOnceError as error:
+        print(f"compile-once: {error}", file=sys.stderr)
+        return CANNOT_RUN
