@@ -3,6 +3,7 @@
 import os
 import shutil
 import threading
+import types
 
 import pytest
 import torch
@@ -199,6 +200,35 @@ def test_row_15_an_argument_too_large_to_copy_is_named(cluster):
     assert "no room to copy argument x of scale" in cluster.run(scenario).log
 
 
+@pytest.mark.any_stack
+def test_row_15_memory_that_no_tensor_argument_spans_is_named(cluster):
+    def scenario(rank):
+        values = torch.ones(32)
+        foreign = types.SimpleNamespace(data_ptr=values.data_ptr, dtype=values.dtype)
+        with compile_once.activate():
+            kernels.launch_tuned(kernels.tuned(kernels.configs((32, 64))), x=foreign)
+            triton.autotune(kernels.configs((32, 64)), [])(kernels.indirect)[(1,)](torch.tensor([values.data_ptr()]))
+
+    first, second = cluster.run(scenario).warnings
+    assert "the memory behind argument x of scale" in first
+    assert "the memory behind argument addresses of indirect" in second
+
+
+@pytest.mark.any_stack
+def test_row_15_a_candidate_that_fails_after_writing_leaves_no_trace(cluster):
+    def scenario(rank):
+        def effect(x, *_):
+            x.add_(1)
+            if rank.gpu.launches[-1].BLOCK == 32:
+                raise RuntimeError("Triton Error [CUDA]: invalid argument")
+
+        rank.gpu.effect = effect
+        with compile_once.activate():
+            return kernels.launch_tuned(kernels.tuned(kernels.configs((32, 64))), x=(x := torch.zeros(32))), x.tolist()
+
+    assert cluster.run(scenario)[0] == (64, [1] * 32)
+
+
 @needs_triton_3
 def test_every_rank_runs_the_reset_hook_once(cluster):
     def scenario(rank):
@@ -246,18 +276,66 @@ def test_a_candidate_that_does_not_fit_is_dropped_and_a_winner_that_does_not_is_
     assert "does not fit this rank's arguments" in outcome.log
 
 
-def test_an_error_in_a_candidate_reaches_every_rank_unchanged(cluster):
+@pytest.mark.parametrize("library", [False, True])
+def test_a_candidate_that_fails_to_compile_or_launch_is_dropped(cluster, library):
+    def scenario(rank):
+        rank.gpu.refuse_shared_memory_above(2 << 10)
+        with compile_once.activate(disable=not library, leader_grace_s=60):
+            rank.init_group()
+            tuner = triton.autotune(kernels.configs((64, 17, 16)), [])(kernels.square)
+            try:
+                tuner[(1,)](torch.ones(64, 64, dtype=torch.float16), TAG=0)
+            except RuntimeError as error:
+                return str(error)
+            finally:
+                rank.meet("done")
+        return tuner.best_config.kwargs["BLOCK"]
+
+    outcome = cluster.run(scenario, ranks=1 + library)
+    assert outcome.values == ([16, 16] if library else ["Triton Error [CUDA]: invalid argument"])
+    assert len(outcome.warnings) == library
+    assert not library or "2 of the 3 autotune candidates of square failed" in outcome.log
+
+
+def test_if_no_candidate_works_every_rank_raises_the_tuners_error_with_the_reason_for_each(cluster):
     error = triton.compiler.CompilationError if TRITON >= (3, 0) else RuntimeError
 
     def scenario(rank):
+        rank.gpu.shared_memory = 1 << 10
         with compile_once.activate(wait_timeout_s=3600):
             rank.init_group()
             with pytest.raises(error) as caught:
-                kernels.launch_tuned(kernels.tuned(kernels.configs((32, 33))))
+                triton.autotune(kernels.configs((32, 33)), [])(kernels.square)[(1,)](torch.ones(64, 64), TAG=0)
             rank.meet("failed")
-        return type(caught.value).__name__
+        return type(caught.value).__name__, caught.value.__notes__[-1]
 
-    assert cluster.run(scenario, ranks=3, nodes=2, timeout_s=120).values == [error.__name__] * 3
+    for name, note in cluster.run(scenario, ranks=3, nodes=2, timeout_s=120):
+        title, first, too_large, second, misshapen = note.splitlines()
+        assert name == error.__name__ and "None of the 2 autotune candidates of square works" in title
+        assert "BLOCK=32" in first and "OutOfResources" in too_large and "this GPU has 1 KiB" in too_large
+        assert "BLOCK=33" in second and "failed to compile" in misshapen
+    assert not list(cluster.folder.rglob("winner.json"))
+
+
+@pytest.mark.any_stack
+def test_a_fault_on_the_gpu_or_an_error_in_a_hook_drops_no_candidate(cluster):
+    def scenario(rank):
+        tried = []
+
+        def fault(*_):
+            tried.append(rank.gpu.launches[-1].BLOCK)
+            raise RuntimeError("Triton Error [CUDA]: an illegal memory access was encountered")
+
+        with compile_once.activate():
+            hooked = [triton.Config({"BLOCK": 32}, pre_hook=lambda _: 1 / 0), *kernels.configs([64])]
+            with pytest.raises(ZeroDivisionError):
+                kernels.launch_tuned(kernels.tuned(hooked))
+            rank.gpu.effect = fault
+            with pytest.raises(RuntimeError, match="CUDA context is lost"):
+                kernels.launch_tuned(kernels.tuned(kernels.configs((32, 64))))
+        return tried
+
+    assert len(cluster.run(scenario)[0]) == 1
 
 
 @needs_triton_3

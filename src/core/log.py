@@ -5,6 +5,8 @@ import sys
 
 log = logging.getLogger("compile_once")
 
+GIST = "_compile_once_gist"  # The attribute in which an explained error has the gist of its note.
+
 
 class _DefaultHandler(logging.Handler):
     """Writes to stderr for as long as no other handler would receive the record."""
@@ -29,7 +31,9 @@ def printable(text: str, limit: int = 300) -> str:
 def describe(error: BaseException) -> str:
     """The type of an error and the last line of its message, which is where Triton puts the cause."""
     lines = str(error).strip().splitlines()
-    return printable(f"{type(error).__name__}: {lines[-1]}" if lines else type(error).__name__)
+    text = f"{type(error).__name__}: {lines[-1]}" if lines else type(error).__name__
+    gist = getattr(error, GIST, None)
+    return f"{printable(text, 160)} ({printable(gist)})" if gist else printable(text)
 
 
 log.addHandler(_DefaultHandler())

@@ -31,6 +31,15 @@ def _parts(value: Any) -> list[Any]:
     return [base] if isinstance(base := getattr(value, "base", None), torch.Tensor) else []
 
 
+def is_foreign(value: Any) -> bool:
+    """Whether Triton takes it for a pointer, although there is no tensor behind it."""
+    return hasattr(value, "data_ptr") and next(tensors_in(value), None) is None
+
+
+def may_hold_addresses(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.dtype in (torch.int64, torch.uint64)
+
+
 def memory_of(tensor: torch.Tensor) -> torch.Tensor | None:
     """The bytes from a tensor's first element to its last, or `None` if it has no memory.
 
@@ -65,11 +74,18 @@ def restoring(arguments: Mapping[str, Any]) -> Iterator[list[str]]:
                 unsaved.append(name)
             else:
                 saved[key] = memory, copy
-    try:
-        yield unsaved
-    finally:
+
+    def restore() -> None:
         for memory, copy in saved.values():
             memory.copy_(copy)
+
+    try:
+        yield unsaved
+    except BaseException:
+        with contextlib.suppress(RuntimeError):  # After a fault on the GPU this fails too, and would hide the fault.
+            restore()
+        raise
+    restore()
 
 
 def _copy(memory: torch.Tensor) -> torch.Tensor | None:

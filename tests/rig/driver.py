@@ -14,15 +14,27 @@ import triton
 from no_gpu import TRITON, StandInDriver
 
 _SUCCEEDS = """cuCtxGetLimit cuCtxSetCurrent cuCtxSetLimit cuDeviceGet cuDeviceGetAttribute cuDevicePrimaryCtxRetain
-    cuDriverGetVersion cuFuncGetAttribute cuFuncSetAttribute cuFuncSetCacheConfig cuGetErrorString cuLaunchKernel
-    cuLaunchKernelEx cuMemAlloc_v2 cuMemFree_v2 cuMemcpyHtoD_v2 cuModuleGetFunction cuModuleLoadData cuCtxGetCurrent
+    cuDriverGetVersion cuFuncGetAttribute cuFuncSetAttribute cuFuncSetCacheConfig
+    cuMemAlloc_v2 cuMemFree_v2 cuMemcpyHtoD_v2 cuModuleGetFunction cuModuleLoadData cuCtxGetCurrent
     cuOccupancyMaxActiveClusters cuPointerGetAttribute cuPointerGetAttributes cuTensorMapEncodeIm2col
     cuTensorMapEncodeTiled cuCtxGetDevice cuModuleUnload cuStreamIsCapturing"""
 
+_LAUNCHES = """
+unsigned granted_bytes = -1, has_faulted = 0;
+int cuLaunchKernel(void *f, unsigned x, unsigned y, unsigned z, unsigned a, unsigned b, unsigned c, unsigned shared) {
+  return has_faulted ? 700 : y > 65535 || z > 65535 || shared > granted_bytes;
+}
+int cuLaunchKernelEx(unsigned *shape) { return cuLaunchKernel(0, shape[0], shape[1], shape[2], 0, 0, 0, shape[6]); }
+int cuGetErrorString(int code, const char **text) {
+  *text = code == 700 ? "an illegal memory access was encountered" : "invalid argument";
+  return 0;
+}
+"""
+
 
 def build_libcuda(folder):
-    """A libcuda whose every call succeeds, against which Triton's real launchers link and run."""
-    source = "".join(f"int {name}() {{ return 0; }}\n" for name in _SUCCEEDS.split())
+    """A libcuda against which Triton's real launchers link and run. It refuses launches as CUDA does, and runs none."""
+    source = _LAUNCHES + "".join(f"int {name}() {{ return 0; }}\n" for name in _SUCCEEDS.split())
     command = ["gcc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-xc", "-", "-o", folder / "libcuda.so.1"]
     subprocess.run(command, input=source.encode(), check=True)
     (folder / "libcuda.so").symlink_to("libcuda.so.1")
@@ -47,7 +59,7 @@ class Gpu(StandInDriver):
         self.milliseconds = lambda launch: 1 + noise.random()
 
     def install(self):
-        ctypes.CDLL(os.path.join(os.environ["TRITON_LIBCUDA_PATH"], "libcuda.so.1"), ctypes.RTLD_GLOBAL)
+        self._libcuda = ctypes.CDLL(os.path.join(os.environ["TRITON_LIBCUDA_PATH"], "libcuda.so.1"), ctypes.RTLD_GLOBAL)
         if TRITON >= (3, 0):
             triton.runtime.driver.set_active(self)
         else:
@@ -55,6 +67,15 @@ class Gpu(StandInDriver):
             triton.runtime.autotuner.do_bench = self.time
             # Stock draws its temporary names from the program's own stream, so its results depend on its cache.
             triton.runtime.cache.random = random.Random()
+
+    def refuse_shared_memory_above(self, granted_bytes):
+        """Real launchers then meet a driver that grants less than the device reports."""
+        self.real_launchers = True
+        ctypes.c_uint.in_dll(self._libcuda, "granted_bytes").value = granted_bytes
+
+    def fault(self):
+        """Every launch of a real launcher fails from now on, as after a kernel has written out of bounds."""
+        ctypes.c_uint.in_dll(self._libcuda, "has_faulted").value = 1
 
     @property
     def utils(self):

@@ -31,6 +31,12 @@ def square(x, TAG: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
+def indirect(addresses, BLOCK: tl.constexpr):
+    at = tl.load(addresses).to(tl.pointer_type(tl.float32)) + tl.arange(0, BLOCK)
+    tl.store(at, tl.load(at) + 1)
+
+
+@triton.jit
 def undefined(x):
     tl.store(x, no_such_name)  # noqa: F821
 
@@ -38,6 +44,25 @@ def undefined(x):
 def launch(*tags):
     for tag in tags:
         scale[(1,)](torch.ones(32), 32, TAG=tag, BLOCK=32)
+
+
+def launch_square(block, grid=(1,)):
+    square[grid](torch.ones(block, block), TAG=0, BLOCK=block)
+
+
+class SquareInBackward(torch.autograd.Function):
+    """The identity, with a small kernel in its forward pass and one that needs shared memory in its backward pass."""
+
+    @staticmethod
+    def forward(ctx, x, block):
+        ctx.block = block
+        launch(0)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        launch_square(ctx.block)
+        return gradient, None
 
 
 def configs(blocks=BLOCKS, **options):

@@ -7,29 +7,17 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from triton.compiler import errors as compiler_errors
-from triton.runtime import autotuner
 from triton.runtime.jit import JITFunction
 
 from .. import tensors
 from ..faults import users_code
 from ..patches import Patches
 from ..supply import Item
-from . import device, manager, winners
+from . import device, explain, manager, winners
 from .pool import Task
 from .timer import Bench
 from .workshop import Workshop
 
-# The errors for which Triton's tuner drops a candidate.
-_UNFIT = tuple(
-    error
-    for error in (
-        autotuner.OutOfResources,
-        getattr(autotuner, "PTXASError", None),
-        getattr(compiler_errors, "CompileTimeAssertionFailure", None),
-    )
-    if error
-)
 _capturing = threading.RLock()
 
 
@@ -110,11 +98,14 @@ class Candidates:
         if not hasattr(self.configs[index], "all_kwargs"):
             return True
         try:
-            with self._undoing_hooks(), users_code():
+            with self._undoing_hooks(), users_code(), explain.collecting():
                 if kernel := self._prepare(index):
                     kernel._init_handles()
-        except _UNFIT:
-            return False
+        except Exception as error:
+            with explain.collecting():
+                if explain.is_droppable(error):
+                    return False
+            raise
         return True
 
     def time(self, index: int, timer: Bench | None = None) -> Any:
@@ -127,18 +118,26 @@ class Candidates:
     @contextlib.contextmanager
     def undoing_writes(self) -> Iterator[None]:
         """Only one rank launches candidates, so what they write would make its replica differ from the others."""
-        with tensors.restoring(self.tuner.nargs | self._meta) as unsaved:
-            for argument in unsaved:
-                if argument not in (
-                    *getattr(self.tuner, "restore_value", ()),
-                    *getattr(self.tuner, "reset_to_zero", ()),
-                ):
-                    self.shop.faults.warn_once(
-                        (self.name, argument),
-                        f"there is no room to copy argument {argument} of {self.name} while it is tuned. If the kernel "
-                        f"updates it in place, this rank's values will be wrong: add restore_value=[{argument!r}].",
-                    )
+        arguments = self.tuner.nargs | self._meta
+        with tensors.restoring(arguments) as unsaved:
+            declared = (*getattr(self.tuner, "restore_value", ()), *getattr(self.tuner, "reset_to_zero", ()))
+            for name in set(unsaved).difference(declared):
+                self._warn(name, "there is no room to copy", f"add restore_value=[{name!r}]")
+            # A hook of the user's own is how such memory is put back.
+            if not getattr(self.tuner, "user_defined_post_hook", False):
+                follows_addresses = "pointer_type" in self._jit.src
+                for name, value in arguments.items():
+                    if tensors.is_foreign(value) or (follows_addresses and tensors.may_hold_addresses(value)):
+                        cure = "give the kernel one config, or a pre_hook and a post_hook that put it back"
+                        self._warn(name, "there is no way to copy the memory behind", cure)
             yield
+
+    def _warn(self, argument: str, obstacle: str, cure: str) -> None:
+        self.shop.faults.warn_once(
+            (self.name, argument),
+            f"{obstacle} argument {argument} of {self.name} while it is tuned. If the kernel updates it in place, "
+            f"this rank's values will be wrong: {cure}.",
+        )
 
     def _undoing_hooks(self) -> contextlib.AbstractContextManager[None]:
         return self.undoing_writes() if any(config.pre_hook for config in self.configs) else contextlib.nullcontext()
@@ -170,4 +169,5 @@ class Candidates:
 
 def _compile(shop: Workshop, item: Item, compile_it: Callable[[], object]) -> None:
     if build := shop.supply.try_build(item):
-        manager.compile_granted(build, compile_it)
+        with explain.collecting():
+            manager.compile_granted(build, compile_it)

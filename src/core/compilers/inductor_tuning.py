@@ -1,6 +1,7 @@
 """Makes ranks agree on the timings that Inductor takes when a generated kernel first runs."""
 
 import functools
+import math
 import threading
 from collections.abc import Callable
 from types import ModuleType
@@ -10,10 +11,11 @@ from ..faults import users_code
 from ..patches import Patches
 from ..supply import Build
 from . import device, winners, workshop
+from .dropouts import Dropouts
 from .winners import Timing, Verdict
 from .workshop import Workshop
 
-_MODULES = ("torch._inductor.runtime.triton_heuristics", "torch._inductor.triton_heuristics")
+MODULES = ("torch._inductor.runtime.triton_heuristics", "torch._inductor.triton_heuristics")
 
 
 class _ThreadState(threading.local):
@@ -31,7 +33,7 @@ def install(patches: Patches) -> None:
             if hasattr(module.CachingAutotuner, "_dynamic_scale_rblock"):
                 patches.around(module.CachingAutotuner, "_dynamic_scale_rblock", _add_candidates_unless_decided)
 
-    for name in _MODULES:
+    for name in MODULES:
         patches.on_import(name, patch)
 
 
@@ -68,10 +70,12 @@ def _agree(shop: Workshop, tuner: Any, launchers: list[Any], time_one: Callable[
     def measure(build: Build) -> Verdict:
         # Inductor's timer counts a stalled host's time, and a scouting pass may have left candidates compiling.
         shop.pool.wait_until_idle(shop.supply.wait_timeout_s() / 4, build.progress)
-        timings = []
-        for launcher in launchers:
-            timings.append(time_one(launcher))
+        timings, dropouts = [math.inf] * len(launchers), Dropouts(tuner.fn.__name__, len(launchers))
+        for index, launcher in enumerate(launchers):
+            with dropouts.catching(index):
+                timings[index] = time_one(launcher)
             build.progress()
+        dropouts.conclude(shop.faults, timings)
         return Verdict.of(timings)
 
     # The generated file's own hash would not do, since the file holds the device index.

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ..patches import Patches
-from . import ir, late, manager
+from . import first_launch, ir, late, manager
+from .explain import explain
 from .versions import triton_modules, triton_version
 
 _BUILD_FUNCTIONS = ("_build", "compile_module_from_src", "make_stub")
@@ -27,6 +28,7 @@ def install(patches: Patches) -> None:
                 patches.around(module, function, _releasing)
     if ir.can_rebuild():
         patches.around(compiler.CompiledKernel, "__init__", _with_lazy_ir)
+    first_launch.install(patches)
     if triton_version() < (3, 0):
         # This version puts the text of a frozenset in its key, whose order differs in every process.
         patches.set(compiler, "frozenset", tuple)
@@ -62,7 +64,10 @@ def _releasing(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     try:
         return original(*args, **kwargs)
     except BaseException as error:
-        manager.abandon_builds(error)
+        try:
+            explain(error)  # First, so that the ranks which wait for this build are told the cause.
+        finally:
+            manager.abandon_builds(error)
         raise
 
 

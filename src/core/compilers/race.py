@@ -10,6 +10,7 @@ from ..log import log
 from ..supply import Build
 from . import device, timer
 from .candidates import Candidates
+from .dropouts import Dropouts
 from .winners import Verdict, median
 
 FINALISTS = 4
@@ -23,11 +24,14 @@ def run(candidates: Candidates, build: Build | None) -> Verdict:
     candidates.queue()
     timers = _quick_timers(candidates)
     timings: dict[int, Any] = {}
+    dropouts = Dropouts(candidates.name, len(candidates.configs))
 
     def time_one(index: int, bench: timer.Bench | None) -> None:
         nonlocal timing_s
         before = time.monotonic()
-        timings[index] = candidates.time(index, bench)
+        timings[index] = [math.inf] * 3  # As Triton marks a candidate that it drops.
+        with dropouts.catching(index):
+            timings[index] = candidates.time(index, bench)
         timing_s += time.monotonic() - before
         if build:
             build.progress()
@@ -39,6 +43,8 @@ def run(candidates: Candidates, build: Build | None) -> Verdict:
         if timers and finalists and len(finalists) > 1:
             for index in finalists:
                 time_one(index, timers.full)
+    dropouts.conclude(candidates.shop.faults, timings.values())
+    finalists = [index for index in finalists or () if math.isfinite(median(timings[index]))]
     verdict = Verdict.of([timings[index] for index in sorted(timings)], finalists)
     log.debug(
         "%s: %d candidates in %.2f s, of which timing %.2f s; the winner takes %.4f ms with %s",

@@ -6,7 +6,6 @@ The hook is the tuner's `_bench`, which runs only for a key that has no winner y
 import contextlib
 import functools
 import math
-import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -18,6 +17,7 @@ from ..log import log
 from ..patches import Patches
 from . import device, late, race, winners, workshop
 from .candidates import Candidates, describe, jit_function_of, tuning_key
+from .explain import untraced
 from .winners import Timing, Verdict
 from .workshop import Workshop
 
@@ -85,12 +85,10 @@ def _bench(original: Callable[..., Any], tuner: Any, /, *args: Any, config: Any,
     shop = workshop.current()
     if shop and not _thread.inside and not meta.get("warmup"):
         agreed = functools.partial(_agreed_timing, shop, original, tuner, args, meta, config)
-        # After a graph break Dynamo would otherwise try to compile our frames, since they hold tensors.
-        dynamo = sys.modules.get("torch._dynamo")
         _thread.inside = True
         try:
             with shop.faults.shield("shared autotuning", "this rank tunes for itself"), late.muted():
-                if (timing := (dynamo.disable(lambda: agreed()) if dynamo else agreed)()) is not None:
+                if (timing := untraced(lambda: agreed())()) is not None:
                     return timing
         finally:
             _thread.inside = False

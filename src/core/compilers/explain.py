@@ -1,0 +1,86 @@
+"""Gives a kernel's error its note, and keeps the errors of autotune candidates."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from ..diagnosis import causes, notes
+from ..log import GIST, describe
+from . import scene, workshop
+
+_T = TypeVar("_T")
+_CONFIG = "_compile_once_config"
+
+
+class _ThreadState(threading.local):
+    collected: list[Exception] | None = None
+
+
+_thread = _ThreadState()
+
+
+def explain(error: BaseException) -> bool:
+    """Add the note, unless the error has it. Gives whether it is the error of a kernel's compile, load or launch."""
+    if not isinstance(error, Exception) or not (shop := workshop.current()):
+        return False
+    if not hasattr(error, GIST):
+        with shop.faults.shield("explaining a kernel's error", "it is raised without a note"):
+            untraced(lambda: _annotate(error, shop.rank()))()
+    if not hasattr(error, GIST):
+        return False
+    if _thread.collected is None:
+        notes.show(error)
+    elif error not in _thread.collected:
+        _thread.collected.append(error)
+    return True
+
+
+def explaining(original: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
+    try:
+        return original(*args, **kwargs)
+    except Exception as error:
+        explain(error)
+        raise
+
+
+@contextlib.contextmanager
+def collecting() -> Iterator[list[Exception]]:
+    """Gives the kernel errors of the block, with those that a tuner catches. None is shown to the user."""
+    collected: list[Exception] = []
+    outer, _thread.collected = _thread.collected, collected
+    try:
+        yield collected
+    finally:
+        _thread.collected = outer
+
+
+def is_droppable(error: Exception) -> bool:
+    """Whether it is one candidate's own failure, after which the others can still be tried."""
+    return explain(error) and not causes.is_poison(str(error))
+
+
+def add_reasons(error: Exception, kernel: str, failed: Sequence[Exception]) -> None:
+    """Say on `error` why each candidate failed. `failed` are errors that have been explained."""
+    notes.add(error, notes.on_candidates(kernel, [(config_of(each), describe(each)) for each in failed]))
+    explain(error)
+
+
+def config_of(error: Exception) -> str:
+    return str(getattr(error, _CONFIG, ""))
+
+
+def untraced(function: Callable[..., _T]) -> Callable[..., _T]:
+    """After a graph break Dynamo would otherwise try to compile our frames, since they hold tensors."""
+    dynamo = sys.modules.get("torch._dynamo")
+    return dynamo.disable(function) if dynamo and hasattr(dynamo, "disable") else function
+
+
+def _annotate(error: Exception, rank: int) -> None:
+    if failure := scene.read(error):
+        cause = causes.cause_of(failure)
+        notes.add(error, notes.on_failure(failure, cause, rank))
+        subject = f"kernel {failure.kernel}" if failure.kernel else "Triton"
+        vars(error)[_CONFIG] = failure.config
+        vars(error)[GIST] = f"{subject} failed to {failure.stage.value}; likely cause: {cause.text}"

@@ -1,0 +1,134 @@
+"""Explains the errors of loading and launching, through hooks that are gone once a kernel has launched.
+
+Triton calls `_init_handles` and reads `run` on every launch, so patching either would cost every launch a frame.
+The error of a later launch is explained where it leaves a scope of the job, or ends the program.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from types import ModuleType, TracebackType
+from typing import Any
+
+from ..diagnosis import notes
+from ..patches import Patches
+from .explain import add_reasons, collecting, explain, explaining, untraced
+from .inductor_tuning import MODULES
+from .versions import triton_modules
+
+_WRAPPING_ERRORS = {"torch._dynamo.exc": "BackendCompilerFailed", "torch._inductor.exc": "InductorError"}
+
+
+def install(patches: Patches) -> None:
+    stock = sys.modules["triton.compiler.compiler"].CompiledKernel
+    patches.around(stock, "__init__", functools.partial(_on_probation, stock, _unproven(stock)))
+    for module in triton_modules():
+        if isinstance(vars(module).get("CudaUtils"), type):
+            patches.around(module.CudaUtils, "__init__", explaining)
+        if "_create_driver" in vars(module):
+            patches.around(module, "_create_driver", explaining)
+    patches.around(sys, "excepthook", _excepthook)
+    for name in MODULES:
+        patches.on_import(name, functools.partial(_patch_inductor, patches))
+    for name in _WRAPPING_ERRORS:
+        patches.on_import(name, functools.partial(_patch_wrapping_error, patches))
+
+
+def _unproven(stock: Any) -> type:
+    """The class that a kernel has until its first launch. Unlike an attribute, it is not in what Inductor pickles."""
+
+    class CompiledKernel(stock):  # type: ignore[misc]
+        def _init_handles(self) -> None:
+            explaining(super()._init_handles)
+
+        def __getattribute__(self, name: str) -> Any:
+            found = super().__getattribute__(name)
+            if name != "run":
+                return found
+            self.__class__ = stock
+            # Any other caller may keep what it is given, and would then pay on every launch.
+            if not str(sys._getframe(1).f_globals.get("__name__")).startswith("triton."):
+                return found
+
+            def launch(*args: Any, **kwargs: Any) -> Any:
+                try:
+                    return found(*args, **kwargs)
+                except Exception as error:
+                    self.__class__ = CompiledKernel
+                    explain(error)
+                    raise
+
+            return untraced(launch)
+
+    return CompiledKernel
+
+
+def _on_probation(stock: type, unproven: type, original: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> None:
+    original(kernel, *args, **kwargs)
+    if type(kernel) is stock:
+        kernel.__class__ = unproven
+
+
+def _excepthook(original: Any, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    try:
+        explain(error)
+    finally:
+        original(kind, error, trace)
+
+
+def _patch_inductor(patches: Patches, module: ModuleType) -> None:
+    for name in ("TritonCompileResult", "StaticTritonCompileResult"):
+        if hasattr(getattr(module, name, None), "make_launcher"):
+            patches.around(getattr(module, name), "make_launcher", _make_launcher)
+    if hasattr(getattr(module, "CachingAutotuner", None), "precompile"):
+        patches.around(module.CachingAutotuner, "precompile", _precompile)
+    if hasattr(module, "NoTritonConfigsError"):
+        patches.around(module.NoTritonConfigsError, "__init__", _with_last_error)
+
+
+def _make_launcher(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    launcher = explaining(original, *args, **kwargs)
+    scope = getattr(launcher, "__globals__", {})
+    if runner := scope.get("runner"):
+
+        def first_run(*args: Any, **kwargs: Any) -> Any:
+            result = explaining(runner, *args, **kwargs)
+            scope["runner"] = runner
+            return result
+
+        scope["runner"] = first_run
+    return launcher
+
+
+def _precompile(original: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """When no config works, Inductor raises a new error that quotes only the last one's."""
+    try:
+        with collecting() as errors:
+            return original(tuner, *args, **kwargs)
+    except Exception as error:
+        if errors and not notes.ours(error):
+            notes.hand_on(errors[-1], error)
+        if len(errors) > 1:
+            add_reasons(error, tuner.fn.__name__, errors)
+        explain(error)
+        raise
+    finally:
+        errors.clear()  # Their tracebacks hold this frame.
+
+
+def _with_last_error(original: Callable[..., None], error: Exception, /, *args: Any) -> None:
+    """A worker gets its hooks in the middle of its first `precompile`, so that call does not pass through ours."""
+    original(error, *args)
+    if isinstance(last := sys._getframe(2).f_locals.get("exc"), Exception):
+        notes.hand_on(last, error)
+
+
+def _patch_wrapping_error(patches: Patches, module: ModuleType) -> None:
+    if (kind := getattr(module, _WRAPPING_ERRORS[module.__name__], None)) and "__init__" in vars(kind):
+        patches.around(kind, "__init__", _keeping_notes)
+
+
+def _keeping_notes(original: Callable[..., None], error: Exception, /, *args: Any, **kwargs: Any) -> None:
+    original(error, *args, **kwargs)
+    if isinstance(inner := getattr(error, "inner_exception", None), Exception):
+        notes.hand_on(inner, error)

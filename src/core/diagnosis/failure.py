@@ -1,0 +1,40 @@
+"""What is known of a kernel that failed, in no compiler's terms."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+from .findings import Finding
+
+
+class Stage(Enum):
+    """The value completes "... failed to"."""
+
+    COMPILE = "compile"
+    BUILD = "build its launcher"
+    START = "start its GPU driver"
+    LOAD = "load"
+    LAUNCH = "launch"
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What a kernel needs, or what a GPU has. `None` is not known."""
+
+    shared_bytes: int | None = None
+    threads: int | None = None
+    arch: str | None = None
+
+
+@dataclass(frozen=True)
+class Failure:
+    stage: Stage
+    message: str
+    kernel: str | None = None
+    config: str = ""
+    grid: tuple[int, ...] = ()
+    needs: Resources = Resources()
+    gpu: str | None = None
+    has: Resources = Resources()
+    ptxas: str | None = None
+    broken_tools: Sequence[Finding] = ()

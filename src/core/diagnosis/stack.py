@@ -1,0 +1,41 @@
+"""The versions of what lies under a kernel, read without starting CUDA."""
+
+import contextlib
+import ctypes
+import platform
+import re
+import sys
+from pathlib import Path
+
+
+def driver_release() -> str | None:
+    with contextlib.suppress(OSError):
+        if found := re.search(r"\b\d{3,}\.[\d.]+", Path("/proc/driver/nvidia/version").read_text()):
+            return found.group()
+    return None
+
+
+def drivers_cuda() -> str | None:
+    """The newest CUDA that NVIDIA's driver supports."""
+    number = ctypes.c_int(0)
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(number))
+    return f"{number.value // 1000}.{number.value % 1000 // 10}" if number.value else None
+
+
+def is_wsl() -> bool:
+    return "microsoft" in platform.release().lower()
+
+
+def versions() -> dict[str, str]:
+    import torch
+
+    cuda = drivers_cuda()
+    driver = " ".join(filter(None, [driver_release(), cuda and f"for CUDA {cuda}", "under WSL" * is_wsl()]))
+    toolkit = {"ROCm": torch.version.hip} if torch.version.hip else {"driver": driver, "CUDA": torch.version.cuda}
+    found = toolkit | {
+        "Triton": getattr(sys.modules.get("triton"), "__version__", None),
+        "torch": torch.__version__,
+        "Python": platform.python_version(),
+    }
+    return {name: str(version or "none") for name, version in found.items()}
