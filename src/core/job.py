@@ -1,12 +1,15 @@
 """`activate()` and the `Job` that it returns."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from . import settings as settings_module
 from .errors import CompileOnceError
+from .faults import Faults
 from .log import describe, log, printable
 from .report import Report
 from .settings import Settings, function_takes
@@ -16,6 +19,7 @@ if TYPE_CHECKING:
 
 MAX_NAME = 200
 
+_T = TypeVar("_T")
 _outermost: "Job | None" = None
 
 
@@ -66,7 +70,10 @@ class Job:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._close(failed=error is not None)
+        try:
+            self._explain(error)
+        finally:
+            self._close(failed=error is not None)
 
     @property
     def closed(self) -> bool:
@@ -95,6 +102,7 @@ class Job:
             try:
                 yield
             except BaseException as error:
+                self._explain(error)
                 with live.faults.shield("posting a failure", "peers wait for their deadline", report_loss=False):
                     if visit:
                         visit.fail(describe(error))
@@ -103,7 +111,7 @@ class Job:
             live.membership.post(live.figures())
             with live.faults.shield("the barrier", "this rank goes on without waiting"):
                 if visit and live.membership.link() and (trouble := visit.leave(self.settings.barrier_timeout_s)):
-                    log.warning("barrier %r: %s; rank %d goes on", name, printable(trouble), live.membership.rank)
+                    log.warning("barrier %r: %s; rank %d goes on", name, printable(trouble, 600), live.membership.rank)
         live.phases.enter(name, None)
 
     @contextlib.contextmanager
@@ -118,7 +126,11 @@ class Job:
             yield
             return
         with live.scope() if live.phases.enter(phase, number) or first else contextlib.nullcontext():
-            yield
+            try:
+                yield
+            except Exception as error:
+                self._explain(error)
+                raise
             live.check_graphs()
 
     def warm_up(self, step: Callable[[], object], *modules: object) -> bool:
@@ -149,6 +161,59 @@ class Job:
             return True
         return False
 
+    def choose(
+        self,
+        *implementations: _T,
+        probe: Callable[[_T], object],
+        preserve: Sequence[object] = (),
+        ranks: Collection[int] | None = None,
+    ) -> _T:
+        """The first of the `implementations` that works on every rank. Each rank calls this, at set-up.
+
+        `probe(implementation)` runs a forward pass and gives its output, from which the backward pass is run. RNG
+        streams and gradients are left as they were, and so are implementations that are modules, and the objects in
+        `preserve`. If only some ranks make the call, `ranks` lists them. Raises if nothing works everywhere, or if a
+        probe leaves the CUDA context unusable.
+        """
+        import torch
+
+        from .diagnosis import choice, probing
+        from .exchange import groups
+        from .warmup.hazards import why_unsafe
+
+        if not implementations or not callable(probe):
+            raise CompileOnceError(
+                f"choose() was given {len(implementations)} implementations and probe={probe!r:.60}, but expects at "
+                "least one, and a function that runs one: job.choose(fast, safe, probe=lambda f: f(q, k, v))"
+            )
+        if not isinstance(preserve, list | tuple):
+            raise CompileOnceError(f"preserve={preserve!r:.60} cannot be used: expected a list, as in preserve=[model]")
+        owners = (getattr(each, "__self__", each) for each in implementations)
+        kept = [*(each for each in owners if isinstance(each, torch.nn.Module)), *preserve]
+        if reason := why_unsafe([each for each in kept if isinstance(each, torch.nn.Module)], backward=False):
+            raise CompileOnceError(
+                f"choose() cannot probe these modules without a trace: {reason}. "
+                "Give it their classes instead, and a probe that builds a module to throw away."
+            )
+        live = self._live
+        with live.scope() if live else contextlib.nullcontext():
+            if live:
+                members, limit_s = live.membership, self.settings.barrier_timeout_s
+                voter = choice.Voter(live.faults, members.rank, members.link(), limit_s, members.wait_timeout_s())
+            else:
+                voter = choice.Voter(Faults(strict=self.settings.strict), groups.group_rank() or groups.guess_rank())
+            _check_ranks(ranks, voter.rank, voter.link.seat.world_size if voter.link else None)
+            ranks_on_host = live.membership.ranks_on_these_cpus() if live else 1
+
+            def try_out(implementation: _T) -> Exception | None:
+                with self._quietly():
+                    error = probing.try_out(functools.partial(probe, implementation), kept, ranks_on_host)
+                    self._explain(error)
+                return error
+
+            chosen: _T = choice.Choice(voter, implementations, ranks).make(try_out)
+            return chosen
+
     def report(self) -> Report:
         """The figures of all ranks so far. Not a collective: other ranks post theirs as they leave a scope."""
         if self._last_report is not None:
@@ -165,9 +230,35 @@ class Job:
                 self._activation.close(failed=failed)
             self._last_report = self._activation.report(fresh=False) if self._activation else Report({})
 
+    def _explain(self, error: BaseException | None) -> None:
+        """No hook is left on a kernel that has launched once, so the error of a later launch gets its note here."""
+        if error and (live := self._live) and live.shop:
+            from .compilers.explain import explain
+
+            explain(error)
+
+    def _quietly(self) -> contextlib.AbstractContextManager[object]:
+        """For errors whose notes the caller will log."""
+        if not ((live := self._live) and live.shop):
+            return contextlib.nullcontext()
+        from .compilers.explain import collecting
+
+        return collecting()
+
     def _skip_warm_up(self, reason: str) -> None:
         if live := self._live:
             live.faults.warn_once(("warm-up", reason), f"the warm-up is skipped: {reason}")
+
+
+def _check_ranks(ranks: object, own: int, world_size: int | None) -> None:
+    if ranks is None:
+        return
+    numbers = list(ranks) if isinstance(ranks, Collection) else []
+    if own not in numbers or not all(type(n) is int and 0 <= n < (world_size or math.inf) for n in numbers):
+        raise CompileOnceError(
+            f"ranks={ranks!r:.60} cannot be used: expected the global ranks that make this call, with this one, {own}, "
+            "among them, as in dist.get_process_group_ranks(group). Leave it out if every rank does."
+        )
 
 
 def _check_name(name: object, what: str) -> None:
