@@ -24,3 +24,13 @@ def mounted(*mounts):
 def private_mounts():
     assert ctypes.CDLL(None).unshare(_CLONE_NEWNS) == 0
     subprocess.run(["mount", "--make-rprivate", "/"], check=True)
+
+
+def mount(*arguments):
+    """The last argument is the mount point, which is made if need be. Call `private_mounts` first."""
+    os.makedirs(arguments[-1], exist_ok=True)
+    subprocess.run(["mount", "--no-mtab", *map(str, arguments)], check=True)
+
+
+def tmpfs(point, options="rw"):
+    mount("-t", "tmpfs", "-o", options, "tmpfs", point)

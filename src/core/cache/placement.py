@@ -1,7 +1,10 @@
 """Chooses cache folders that are on this node and that work."""
 
+import contextlib
 import mmap
 import os
+import re
+import socket
 import stat
 import tempfile
 from dataclasses import dataclass
@@ -15,9 +18,17 @@ _NETWORK_TYPES = (
     *("nfs", "lustre", "gpfs", "mmfs", "ceph", "beegfs", "fhgfs", "weka", "cifs", "smb", "fuse"),
     *("glusterfs", "panfs", "pvfs2", "orangefs", "afs", "9p", "virtiofs", "dvs", "ocfs2", "gfs2", "efs", "vast"),
 )
-# Rootless containers keep their own, local, root file system on these.
-_LOCAL_FUSE_TYPES = ("fuse.fuse-overlayfs", "fuse-overlayfs")
+# Local disks, and the images and overlays on which rootless containers keep their root file system.
+_LOCAL_FUSE_TYPES = ("fuseblk", "fuse.fuse-overlayfs", "fuse-overlayfs", "fuse.squashfuse", "fuse.fuse2fs")
+_SCRATCH_VARIABLES = ("TMPDIR", "SLURM_TMPDIR", "PBS_JOBFS", "_CONDOR_SCRATCH_DIR")
+_INDUCTORS_SUBFOLDERS = re.compile(r"[a-z2-7]{2}|aotautograd|cache|fxgraph|locks|triton")
 _PROBE_BYTES = 64 << 10
+_NO_HOME = "is in a home folder that this user does not have"
+_NO_CODE = "cannot hold code, as on a noexec mount"
+
+ROOMY_BYTES = 256 << 20
+SHM = "/dev/shm"
+SHM_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -42,62 +53,167 @@ def place(wanted: Path, purpose: str, *, private: bool, allow_network: bool = Fa
     reason = f"is on a network file system ({network})" if network else why_unusable(folder, private=private)
     if reason is None:
         return Place(folder, wanted)
-    return Place(local_folder(purpose), wanted, reason, unusable=not network)
+    try:
+        return Place(local_folder(purpose), wanted, reason, unusable=not network)
+    except CompileOnceError:
+        # Giving up would leave all nodes in one folder. A file that only one client uses does not go stale.
+        for base in (wanted, user_cache()):
+            own = base / private_name() / f"host-{socket.gethostname()}" / purpose
+            if network_type(base) and not _why_not_own(base, own):
+                return Place(own, wanted, f"{reason}, and no local folder is usable", unusable=True)
+        raise
 
 
 def local_folder(purpose: str, avoid: Path | None = None) -> Path:
-    """A private, working folder on this node, outside the file system of `avoid` if that can be."""
+    """A private, working folder on this node, outside the file system of `avoid` and with room, if that can be."""
+    bases = [Path(os.path.abspath(base)) for base in local_bases()]
     refusals = []
-    for base in sorted(map(Path, local_bases()), key=lambda base: _same_device(base, avoid)):
-        home = base / private_name()
-        if not base.is_dir():
+    for base in sorted(bases, key=lambda base: (_same_device(base, avoid), _free_bytes(base) < ROOMY_BYTES)):
+        folder = base / private_name() / purpose
+        if not os.path.isdir(base) and base != user_cache():
             reason: str | None = "does not exist"
         elif network := network_type(base):
             reason = f"is on {network}"
+        elif base == Path(SHM) and (free := _free_bytes(base)) < SHM_BYTES:
+            # Filling it would kill DataLoader workers and NCCL with SIGBUS.
+            reason = f"has only {free >> 20} MiB free, which the job needs for shared memory"
         else:
-            reason = why_unusable(home, private=True) or why_unusable(home / purpose, private=False)
+            reason = _why_not_own(base, folder)
         if reason is None:
-            return home / purpose
+            return folder
         refusals.append(f"{base} {reason}")
     raise CompileOnceError(f"no folder on this node can hold a cache ({'; '.join(refusals)}): set cache_dir to one")
 
 
 def local_bases() -> list[str]:
-    named = (os.environ.get(name) for name in ("TMPDIR", "SLURM_TMPDIR"))
-    return list(dict.fromkeys(filter(None, [*named, "/tmp", "/var/tmp", "/dev/shm"])))
+    """The home folder is there for hardened hosts, which mount every temporary folder noexec."""
+    named = (os.environ.get(name) for name in _SCRATCH_VARIABLES)
+    home = str(user_cache()) if user_cache().is_absolute() else None
+    return list(dict.fromkeys(filter(None, [*named, "/tmp", "/var/tmp", home, SHM])))
+
+
+def user_cache() -> Path:
+    """It still starts with `~` for a user who has neither `HOME` nor a passwd entry."""
+    chosen = os.environ.get("XDG_CACHE_HOME")
+    return Path(os.path.abspath(chosen) if chosen else os.path.expanduser("~/.cache"))
 
 
 def network_type(path: Path) -> str | None:
     """The type of the file system that `path` is on or would be on, if that is not local."""
+    kind = file_system(path)
+    return kind if kind.startswith(_NETWORK_TYPES) and not kind.startswith(_LOCAL_FUSE_TYPES) else None
+
+
+def file_system(path: Path) -> str:
+    """The type of the file system that `path` is on or would be on. Empty if that cannot be told."""
+    if _lacks_home(path):
+        return ""
     real = Path(os.path.realpath(path))
-    mounts = [mount for mount in psutil.disk_partitions(all=True) if real.is_relative_to(mount.mountpoint)]
-    if not mounts:
-        return None
-    # Of two mounts on one point the later hides the earlier, as NFS hides its automounter.
-    kind: str = max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype
-    return kind if kind.startswith(_NETWORK_TYPES) and kind not in _LOCAL_FUSE_TYPES else None
+    os.path.exists(f"{real}/.")  # An automounter mounts a folder only when it is entered.
+    with contextlib.suppress(OSError):
+        mounts = [(point, kind) for point, kind in _mounts() if real.is_relative_to(point)]
+        # A mount hides the earlier ones at and below its point. Only the root can be listed after those upon it.
+        return sorted(mounts, key=lambda mount: mount[0] != "/")[-1][1] if mounts else ""
+    return ""
 
 
 def why_unusable(folder: Path, *, private: bool) -> str | None:
     """Do what a compiler will do: make the folder, write a file in it, and map that file as code."""
-    step = "cannot be created"
+    if _lacks_home(folder):
+        return _NO_HOME
     try:
         folder.mkdir(mode=0o700 if private else 0o777, parents=True, exist_ok=True)
+        status = folder.lstat()
         if private:
-            status = folder.lstat()
             if stat.S_ISLNK(status.st_mode) or status.st_uid != os.geteuid():
                 return f"holds a {folder.name} that is a link or belongs to another user"
             if status.st_mode & 0o077:
                 folder.chmod(0o700)
-        step = "cannot be written"
+        elif reason := _why_anothers(folder, status.st_uid):
+            return reason
+    except OSError as error:
+        return f"cannot be created ({error.strerror})"
+    return _probe(folder, code=True)
+
+
+def why_unfit(folder: Path, *, code: bool) -> str | None:
+    """Like `why_unusable`, but it makes no folder and leaves no trace. A network mount is only asked, not written."""
+    if _lacks_home(folder):
+        return _NO_HOME
+    nearest = _nearest(folder)
+    if not os.path.isdir(nearest):
+        return f"cannot be created ({nearest} is not a folder)"
+    if not network_type(nearest):
+        return _probe(nearest, code=code)
+    try:
+        disk = os.statvfs(nearest)
+    except OSError as error:
+        return f"cannot be reached ({error.strerror})"
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        return f"cannot be written ({'Read-only file system' if disk.f_flag & os.ST_RDONLY else 'Permission denied'})"
+    if disk.f_blocks and not disk.f_bavail:
+        return "cannot be written (No space left on device)"
+    return _NO_CODE if code and disk.f_flag & os.ST_NOEXEC else None
+
+
+def _probe(folder: Path, *, code: bool) -> str | None:
+    step = "cannot be written"
+    try:
         with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
-            if file.write(bytes(_PROBE_BYTES)) < _PROBE_BYTES:
-                return f"{step} (No space left on device)"
-            step = "cannot hold code, as on a noexec mount"
-            mmap.mmap(file.fileno(), _PROBE_BYTES, mmap.MAP_PRIVATE, mmap.PROT_READ | mmap.PROT_EXEC).close()
+            # A write that reaches a limit is cut short, and only the next one names the limit.
+            while (missing := _PROBE_BYTES - file.tell()) > 0:
+                file.write(bytes(missing))
+            if network_type(folder):
+                os.fsync(file.fileno())  # A client learns of a quota only when it sends the data.
+            if code:
+                step = _NO_CODE
+                mmap.mmap(file.fileno(), _PROBE_BYTES, mmap.MAP_PRIVATE, mmap.PROT_READ | mmap.PROT_EXEC).close()
     except OSError as error:
         return f"{step} ({error.strerror})"
     return None
+
+
+def _why_not_own(base: Path, folder: Path) -> str | None:
+    return why_unusable(base / private_name(), private=True) or why_unusable(folder, private=False)
+
+
+def _why_anothers(folder: Path, owner: int) -> str | None:
+    """That a folder can be written does not make it ours, nor those in it writable."""
+    # Anyone can make Inductor's default folder first, and its files are code. One that a user named is their choice.
+    if folder.name.startswith("torchinductor_") and owner not in (0, os.geteuid()):
+        return f"belongs to another user (uid {owner})"
+    for name in filter(_INDUCTORS_SUBFOLDERS.fullmatch, os.listdir(folder)):
+        if os.path.isdir(folder / name) and not os.access(folder / name, os.W_OK | os.X_OK):
+            return f"holds {name}/, which is read-only or belongs to another user"
+    return None
+
+
+def _mounts() -> list[tuple[str, str]]:
+    if os.path.islink("/etc/mtab") or not os.path.isfile("/etc/mtab"):
+        return [(mount.mountpoint, mount.fstype) for mount in psutil.disk_partitions(all=True)]
+    # psutil would believe this file, which in a container image lists the mounts of the host that built it.
+    rows = (line.split(b" ") for line in Path("/proc/self/mounts").read_bytes().splitlines())
+    return [
+        (os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda octal: bytes([int(octal[1], 8)]), row[1])), os.fsdecode(row[2]))
+        for row in rows
+    ]
+
+
+def _lacks_home(path: Path) -> bool:
+    return path.parts[:1] == ("~",)
+
+
+def _nearest(path: Path) -> Path:
+    return next((each for each in (path, *path.parents) if os.path.lexists(each)), path)
+
+
+def _free_bytes(path: Path) -> int:
+    """A file system that states no size, such as ramfs, counts as roomy."""
+    try:
+        disk = os.statvfs(_nearest(path))
+    except OSError:
+        return 0
+    return disk.f_bavail * disk.f_frsize if disk.f_blocks else SHM_BYTES
 
 
 def _same_device(one: Path, other: Path | None) -> bool:

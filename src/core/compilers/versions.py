@@ -74,11 +74,14 @@ def stack_id() -> str:
 
 
 def tritons_folder() -> Path:
-    """Where stock Triton would keep its cache."""
+    """Where stock Triton would keep its cache. It starts with `~` for a user who has no home folder."""
     knobs = sys.modules.get("triton.knobs")
     chosen = (knobs.cache.dir if knobs else os.environ.get(CACHE_VARIABLE, "")).strip()
     home = os.environ.get("TRITON_HOME") or os.path.expanduser("~")
-    return Path(os.path.abspath(chosen or os.path.join(home, ".triton", "cache")))
+    folder = chosen or os.path.join(home, ".triton", "cache")
+    # Made absolute, it would put a folder named `~` among the user's files.
+    is_homeless = folder.startswith("~/") and os.path.expanduser("~") == "~"
+    return Path(folder if is_homeless else os.path.abspath(folder))
 
 
 def inductors_folder() -> Path:
@@ -92,4 +95,8 @@ def inductors_folder() -> Path:
         user = re.sub(r'[\\/:*?"<>|]', "_", getpass.getuser())
     except (KeyError, OSError):
         user = f"uid_{os.getuid()}"
-    return Path(tempfile.gettempdir(), f"torchinductor_{user}")
+    try:
+        temporary = tempfile.gettempdir()
+    except FileNotFoundError:  # None can be written, as under a read-only root. The probe will say so.
+        temporary = "/tmp"
+    return Path(temporary, f"torchinductor_{user}")
