@@ -1,0 +1,139 @@
+"""The lock of an extension's build folder: a file named `lock`, which its builder makes, keeps open and removes.
+
+A dead builder's lock is taken over in place, never removed, since whoever waits on it loads the extension as soon as it
+is gone. Only proof counts as death. Silence does not, because a frozen builder may wake.
+"""
+
+import contextlib
+import enum
+import fcntl
+import os
+import re
+import signal
+import threading
+from pathlib import Path
+
+import psutil
+
+from ..cache.placement import file_system
+
+NAME = "lock"
+TOUCH_S = 10.0
+
+_ONE_HOST_TYPES = ("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "overlay")
+_TOOLS = re.compile(r"ninja|icpx|.*(cc|\+\+|clang)(-[\d.]+)?")
+
+
+class Builder(enum.Enum):
+    ALIVE = enum.auto()
+    DEAD = enum.auto()
+    UNKNOWN = enum.auto()
+
+
+class BuildLock:
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / NAME
+        self._descriptor: int | None = None
+        self._released = threading.Event()
+        self._toucher = threading.Thread(target=self._touch, name="compile-once-build-lock", daemon=True)
+
+    @property
+    def is_held(self) -> bool:
+        return self._descriptor is not None
+
+    def create(self) -> bool:
+        try:
+            self._hold(os.open(self.path, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o666))
+        except FileExistsError:
+            return False
+        return True
+
+    def builder(self, *, take_over: bool = False) -> Builder:
+        try:
+            descriptor = os.open(self.path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
+        except BlockingIOError:  # Another waiter is looking, and holds a lease.
+            return Builder.ALIVE
+        except OSError:
+            return Builder.UNKNOWN
+        try:
+            builder = self._judge(descriptor)
+            if take_over and builder is Builder.DEAD and self._is_at_path(descriptor):
+                self._hold(os.dup(descriptor))
+            return builder
+        finally:
+            os.close(descriptor)
+
+    def release(self) -> None:
+        if (descriptor := self._descriptor) is None:
+            return
+        self._released.set()
+        self._toucher.join()
+        self._descriptor = None
+        try:
+            # Closed first, it would pass for a dead builder's.
+            if self._is_at_path(descriptor):
+                self.path.unlink()
+        finally:
+            with contextlib.suppress(OSError):
+                os.close(descriptor)
+
+    def _hold(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._toucher.start()
+        with contextlib.suppress(OSError):  # An unsigned lock is as good as stock's.
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            os.ftruncate(descriptor, 0)
+            os.pwrite(descriptor, _signature(descriptor), 0)
+
+    def _touch(self) -> None:
+        """One source can take many minutes to compile, with no other sign of life for a waiter on another node."""
+        while not self._released.wait(TOUCH_S):
+            with contextlib.suppress(OSError):
+                os.utime(self.path)
+
+    def _judge(self, descriptor: int) -> Builder:
+        try:
+            if os.pread(descriptor, 200, 0) == _signature(descriptor):
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            elif file_system(self.path) in _ONE_HOST_TYPES and not _serves_nfs():
+                # A write lease is granted only on a file that no one else has open, in any PID namespace.
+                fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)  # The default, SIGIO, would kill us.
+                fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+                fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+            else:
+                return Builder.UNKNOWN
+        except BlockingIOError:
+            return Builder.ALIVE
+        except OSError:
+            return Builder.UNKNOWN
+        return Builder.ALIVE if _tools_run_in(self.path.parent) else Builder.DEAD
+
+    def _is_at_path(self, descriptor: int) -> bool:
+        try:
+            return os.path.samestat(os.fstat(descriptor), self.path.stat())
+        except OSError:
+            return False
+
+
+def _signature(descriptor: int) -> bytes:
+    """Equal for those who see each other's `flock` whatever the mount's options: one kernel, one superblock."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"compile-once {os.uname().nodename} {boot} {os.fstat(descriptor).st_dev}\n".encode()
+
+
+def _serves_nfs() -> bool:
+    """The files that its clients have open are not open here."""
+    with contextlib.suppress(OSError, ValueError):
+        return int(Path("/proc/fs/nfsd/threads").read_text()) > 0
+    return False
+
+
+def _tools_run_in(folder: Path) -> bool:
+    """ninja and its compilers outlive a builder that is killed alone, as for want of memory."""
+    real = os.path.realpath(folder)
+    for pid in psutil.pids():
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(pid)
+            if _TOOLS.fullmatch(process.name()) and process.cwd() == real:
+                return True
+    return False

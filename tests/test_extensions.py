@@ -1,0 +1,238 @@
+"""The lock of `torch.utils.cpp_extension.load`. Builds are real; a compiler wrapper holds one up and counts them."""
+
+import contextlib
+import ctypes
+import os
+import shutil
+import signal
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+import compile_once
+from compile_once.core.guards import build_lock, extensions
+from rig.namespaces import mounted
+from rig.ranks import wait_until
+
+PATH = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+pytestmark = pytest.mark.skipif(not shutil.which("ninja", path=PATH), reason="needs ninja")
+
+COMPILER = """#!/bin/sh
+case " $* " in *" -c "*)
+    echo "$PWD" >> "$HOME/builds"
+    if [ -n "$HOLD" ]; then
+        echo $$ > "$HOME/compiler" && touch "$HOLD/signal-building"
+        while [ -d "$HOLD" ] && [ ! -e "$HOLD/signal-go" ]; do sleep 0.05; done
+    fi
+esac
+exec g++ "$@"
+"""
+
+
+@pytest.fixture
+def run(cluster):
+    (compiler := cluster.folder / "c++").write_text(COMPILER)
+    compiler.chmod(0o755)
+    (cluster.folder / "answer.cpp").write_text('extern "C" int answer() { return 42; }')
+    env = {"HOME": str(cluster.folder), "TORCH_EXTENSIONS_DIR": str(cluster.folder / "extensions"), "PATH": PATH}
+    env |= {"CXX": str(compiler), "TORCH_DONT_CHECK_COMPILER_ABI": "1"}
+    return lambda scenario, **options: cluster.run(scenario, env=env, **options)
+
+
+def load(rank, hold=False):
+    """Gives the folder that the extension was loaded from."""
+    from torch.utils import cpp_extension
+
+    os.environ["HOLD"] = str(rank.run) if hold else ""
+    cpp_extension.load("answer", [str(rank.folder / "answer.cpp")], is_python_module=False)
+    (library,) = {each.path for each in psutil.Process().memory_maps() if "/answer" in each.path}
+    assert ctypes.CDLL(library).answer() == 42
+    return Path(library).parent
+
+
+def usual(place):
+    return place.folder / "extensions" / "answer"
+
+
+def builds(cluster):
+    return [Path(line) for line in (cluster.folder / "builds").read_text().splitlines()]
+
+
+def on_nfs(rank):
+    psutil.disk_partitions = mounted((rank.folder / "extensions", "nfs"))
+
+
+def build_and_hold(rank, library):
+    (rank.run / "builder").write_text(str(os.getpid()))
+    with compile_once.activate(disable=not library):
+        return load(rank, hold=True)
+
+
+def kill_builder(rank, tools=True):
+    rank.wait_for("building")
+    builder = psutil.Process(int((rank.run / "builder").read_text()))
+    for process in [builder, *(builder.children(recursive=True) if tools else ())]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    wait_until(lambda: builder.status() == psutil.STATUS_ZOMBIE if psutil.pid_exists(builder.pid) else True)
+
+
+def after_polls(count, action):
+    """Call `action` once a waiter has looked at the lock that often."""
+    extensions.POLL_S, look, looks = 0.01, build_lock.BuildLock.builder, []
+
+    def counting(*args, **kwargs):
+        looks.append(look(*args, **kwargs))
+        if len(looks) == count:
+            action()
+        return looks[-1]
+
+    build_lock.BuildLock.builder = counting
+    return looks
+
+
+def test_row_16_a_killed_builders_lock_blocks_stock_and_not_us(cluster, run):
+    class StillWaiting(Exception):
+        pass
+
+    def stock(rank):
+        from torch.utils import cpp_extension, file_baton
+
+        if rank.index == 0:
+            return build_and_hold(rank, library=False)
+        kill_builder(rank)
+        if not hasattr(cpp_extension, "FileBaton"):
+            return None
+        naps = iter(range(1000))
+
+        def sleep(seconds):
+            if next(naps, None) is None:
+                raise StillWaiting
+
+        file_baton.time = SimpleNamespace(time=time.time, sleep=sleep)
+        with pytest.raises(StillWaiting):
+            load(rank)
+        wait_until(extensions.stale_locks)
+        return extensions.stale_locks()
+
+    def ours(rank):
+        from torch.utils.cpp_extension import load as _  # noqa: F401  (Scripts import it before they activate.)
+
+        with compile_once.activate():
+            rank.meet("ready")
+            return load(rank)
+
+    if (stale := run(stock, ranks=2, may_die=[0])[1]) is None:
+        pytest.skip("this torch's lock ends with its process")
+    assert stale == [usual(cluster) / "lock"]
+    outcome = run(ours, ranks=2)
+    assert outcome.values == [usual(cluster)] * 2 and builds(cluster) == [usual(cluster)] * 2
+    (warning,) = outcome.warnings
+    assert "left by a build that was killed" in warning and not stale[0].exists()
+
+
+@pytest.mark.any_stack
+@pytest.mark.parametrize(("library", "network"), [(False, False), (False, True), (True, True)])
+def test_row_16_a_live_builder_is_waited_for(cluster, run, library, network):
+    def scenario(rank):
+        if network:
+            on_nfs(rank)
+        if rank.index == 0:
+            return build_and_hold(rank, library)
+        rank.wait_for("building")
+        assert not extensions.stale_locks()
+        looks = after_polls(10, lambda: rank.signal("go"))
+        with compile_once.activate():
+            return load(rank), looks[0].name
+
+    outcome = run(scenario, ranks=2)
+    assert outcome.values == [usual(cluster), (usual(cluster), "UNKNOWN" if network and not library else "ALIVE")]
+    assert builds(cluster) == [usual(cluster)] and not outcome.warnings
+
+
+@pytest.mark.any_stack
+def test_a_builder_of_ours_that_dies_on_nfs_is_replaced_once_its_compiler_has_ended(cluster, run):
+    def scenario(rank):
+        on_nfs(rank)
+        if rank.index == 0:
+            return build_and_hold(rank, library=True)
+        kill_builder(rank, tools=False)
+        looks = after_polls(10, lambda: rank.signal("go"))
+        with compile_once.activate():
+            return load(rank), {look.name for look in looks[:10]}
+
+    outcome = run(scenario, ranks=2, may_die=[0])
+    assert outcome[1] == (usual(cluster), {"ALIVE"})
+    assert not (usual(cluster) / "lock").exists()
+
+
+@pytest.mark.any_stack
+def test_a_frozen_builder_keeps_its_lock_and_blocks_no_one(cluster, run):
+    def scenario(rank):
+        if rank.index == 0:
+            return build_and_hold(rank, library=True)
+        rank.wait_for("building")
+        builder = int((rank.run / "builder").read_text())
+        os.kill(builder, signal.SIGSTOP)
+        extensions.QUIET_S = 0.1
+        with compile_once.activate():
+            folder = load(rank)
+        assert (usual(rank) / "lock").exists()
+        os.kill(builder, signal.SIGCONT)
+        rank.signal("go")
+        return folder
+
+    outcome = run(scenario, ranks=2)
+    assert outcome[0] == usual(cluster) and outcome[1].is_relative_to(cluster.folder / "tmp")
+
+
+@pytest.mark.any_stack
+def test_an_old_lock_from_another_node_is_left_and_a_node_builds_once_elsewhere(cluster, run):
+    usual(cluster).mkdir(parents=True)
+    (lock := usual(cluster) / "lock").touch()
+    os.utime(lock, (1, 1))
+
+    def scenario(rank):
+        on_nfs(rank)
+        assert extensions.stale_locks() == [lock]
+        with compile_once.activate():
+            return load(rank), load(rank)
+
+    outcome = run(scenario, ranks=2)
+    (elsewhere,) = builds(cluster)
+    assert outcome.values == [(elsewhere, elsewhere)] * 2 and elsewhere.is_relative_to(cluster.folder / "tmp")
+    assert lock.stat().st_mtime == 1
+    assert len(outcome.warnings) == 2 and all(str(lock) in line for line in outcome.warnings)
+
+
+@pytest.mark.any_stack
+def test_a_builder_of_ours_shows_life_to_other_nodes(tmp_path, monkeypatch):
+    monkeypatch.setattr(build_lock, "TOUCH_S", 0.01)
+    lock = build_lock.BuildLock(tmp_path)
+    assert lock.create()
+    os.utime(lock.path, (1, 1))
+    wait_until(lambda: lock.path.stat().st_mtime > 1)
+    lock.release()
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.any_stack
+def test_torchs_own_errors_arrive_unchanged_and_leave_no_lock(cluster, run):
+    (cluster.folder / "answer.cpp").write_text("not C++")
+
+    def scenario(rank):
+        from torch.utils import cpp_extension
+
+        stock = cpp_extension.FileBaton, cpp_extension._jit_compile
+        with compile_once.activate():
+            with pytest.raises(RuntimeError, match="Error building extension 'answer'"):
+                load(rank)
+            with pytest.raises(FileNotFoundError, match="missing/lock"):
+                cpp_extension.load("other", [str(rank.folder / "answer.cpp")], build_directory="missing")
+        return stock == (cpp_extension.FileBaton, cpp_extension._jit_compile)
+
+    assert run(scenario)[0] and not (usual(cluster) / "lock").exists()
