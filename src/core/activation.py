@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 
 from . import resources
+from .cache import jit_caches
 from .compilers import inductor_pool, workshop
 from .compilers.hooks import Compilers
 from .compilers.late import GraphWatch
@@ -15,7 +16,7 @@ from .compilers.workshop import Workshop
 from .exchange import groups
 from .exchange.claims import Claims
 from .faults import Faults
-from .guards import fork, streaming
+from .guards import extensions, fork, streaming
 from .handoff import Handoff
 from .log import log
 from .membership import Membership
@@ -57,9 +58,11 @@ class Activation:
         try:
             fork.arm(self._patches, in_child=_after_fork)
             streaming.install(self._patches, self.faults)
+            extensions.install(self._patches, self.faults)
             if _is_a_ranks_worker():
                 self._has_announced, self._summarised = True, self.figures()
                 return
+            self._jit_caches = jit_caches.install(self.settings, self._patches, self.faults)
             self._install_compilers()
             with self.faults.shield("watching for the process group", "its store is joined at the first barrier"):
                 groups.watch(self._patches, on_init=self._on_group_init, on_destroy=self._on_group_destroy)
@@ -109,7 +112,7 @@ class Activation:
             return
         places = "; ".join(
             f"{name}'s cache is {place.folder}" + (f", as {place.wanted} {place.reason}" if place.reason else "")
-            for name, place in self._compilers.places.items()
+            for name, place in (self._compilers.places | self._jit_caches).items()
         )
         what = "sharing Triton kernels" if self.shop else "guarding forks only, with no usable Triton,"
         log.info("%s on %s; %s", what, plural(self.membership.world_size, "rank"), places)
