@@ -1,5 +1,7 @@
 """Attention in Triton, for short sequences. The backward pass holds a whole head at once, so wide heads do not fit."""
-# ruff: noqa: ANN  (Triton reads a kernel's annotations as part of its signature.)
+
+# Triton reads a kernel's annotations as part of its signature.
+# ruff: noqa: ANN001, ANN201
 
 import triton
 import triton.language as tl

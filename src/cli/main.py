@@ -7,9 +7,10 @@ from importlib import metadata
 from types import ModuleType
 
 from ..core.errors import CompileOnceError
-from .shell import CANNOT_RUN
+from . import doctor, run, shm
+from .shell import CANNOT_RUN, OK
 
-_SUBCOMMANDS: tuple[ModuleType, ...] = ()
+_SUBCOMMANDS: tuple[ModuleType, ...] = (doctor, run, shm)
 
 
 def main(words: Sequence[str] | None = None) -> int:
@@ -24,7 +25,11 @@ def main(words: Sequence[str] | None = None) -> int:
         subcommand.register(commands)
     arguments = parser.parse_args(words)
     try:
-        return int(arguments.handler(arguments))
+        outcome = arguments.handler(arguments)
     except CompileOnceError as error:
         print(f"compile-once: {error}", file=sys.stderr)
         return CANNOT_RUN
+    if not callable(outcome):
+        return int(outcome)
+    outcome()  # The user's program. Its errors are its own, even those of the library's type.
+    return OK

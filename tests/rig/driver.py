@@ -13,6 +13,8 @@ import triton
 
 from no_gpu import TRITON, StandInDriver
 
+from . import interpreter
+
 _SUCCEEDS = """cuCtxGetLimit cuCtxSetCurrent cuCtxSetLimit cuDeviceGet cuDeviceGetAttribute cuDevicePrimaryCtxRetain
     cuDriverGetVersion cuFuncGetAttribute cuFuncSetAttribute cuFuncSetCacheConfig
     cuMemAlloc_v2 cuMemFree_v2 cuMemcpyHtoD_v2 cuModuleGetFunction cuModuleLoadData cuCtxGetCurrent
@@ -49,6 +51,7 @@ class Gpu(StandInDriver):
         self.multiprocessors = 132
         self.shared_memory = 227 << 10
         self.real_launchers = False
+        self.computes = False
         self.loaded = {}
         self.launches = []
         self.timed = []
@@ -119,6 +122,8 @@ class Gpu(StandInDriver):
         def launch(*args):
             self.launches.append(SimpleNamespace(kernel=source.name, num_warps=metadata.num_warps, **constants))
             self.effect(*args[9:])  # The kernel's own arguments follow the grid, stream, handles and hooks.
+            if self.computes:
+                interpreter.launch(source.fn, args[:3], args[9:])
 
         return launch
 

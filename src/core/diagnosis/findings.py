@@ -1,7 +1,8 @@
-"""The result of one check of a machine."""
+"""The results of checking a machine."""
 
 from dataclasses import dataclass
 from enum import Enum
+from typing import Any
 
 
 class Level(str, Enum):
@@ -16,6 +17,25 @@ class Finding:
     topic: str
     text: str
     cure: str = ""
+
+
+@dataclass(frozen=True)
+class Checkup:
+    """All that one rank found. `facts` are what should be equal on every node."""
+
+    rank: int
+    host: str
+    facts: dict[str, str]
+    findings: list[Finding]
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> "Checkup":
+        findings = [Finding(**each | {"level": Level(each["level"])}) for each in fields["findings"]]
+        return cls(fields["rank"], fields["host"], fields["facts"], findings)
+
+    @property
+    def is_fit(self) -> bool:
+        return all(finding.level is not Level.PROBLEM for finding in self.findings)
 
 
 def ok(topic: str, text: str) -> Finding:

@@ -1,4 +1,4 @@
-"""Removes the shared-memory segments of mosaicml-streaming that are proven unused."""
+"""Finds the shared-memory segments of mosaicml-streaming, and removes those that are proven unused."""
 
 import contextlib
 import fcntl
@@ -9,6 +9,8 @@ import stat
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum
 from pathlib import Path
 
 SHM = Path("/dev/shm")
@@ -18,6 +20,20 @@ _NAME = re.compile(
 _LOCK_S = 30.0
 
 
+class Use(str, Enum):
+    UNUSED = "unused"
+    IN_USE = "in use"
+    UNKNOWN = "unknown"  # Another user's, or on a kernel that grants no leases.
+
+
+@dataclass(frozen=True)
+class Dataset:
+    prefix: int
+    paths: list[Path]
+    bytes: int
+    use: Use
+
+
 def by_prefix() -> dict[int, list[Path]]:
     """One dataset's segments share a number."""
     groups = defaultdict(list)
@@ -25,6 +41,26 @@ def by_prefix() -> dict[int, list[Path]]:
         if match := _NAME.fullmatch(name):
             groups[int(match.group(1))].append(SHM / name)
     return groups
+
+
+def survey() -> list[Dataset]:
+    datasets = []
+    for prefix, paths in sorted(by_prefix().items()):
+        with contextlib.suppress(FileNotFoundError):  # Its job has just ended.
+            datasets.append(Dataset(prefix, sorted(paths), sum(path.lstat().st_size for path in paths), _use_of(paths)))
+    return datasets
+
+
+def _use_of(paths: list[Path]) -> Use:
+    try:
+        for path in paths:
+            with _sole_use(path):
+                pass
+    except BlockingIOError:
+        return Use.IN_USE
+    except OSError:
+        return Use.UNKNOWN
+    return Use.UNUSED
 
 
 def remove_unused() -> list[Path]:

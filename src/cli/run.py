@@ -1,0 +1,46 @@
+"""`compile-once run`: runs a script as Python would, with the library already active."""
+
+import argparse
+import importlib.util
+import os
+import runpy
+import sys
+from collections.abc import Callable
+
+from ..core.errors import CompileOnceError
+from ..core.job import activate
+from .shell import Commands
+
+
+def register(commands: Commands) -> None:
+    parser = commands.add_parser(
+        "run",
+        help="run a script or module with the library active",
+        usage="%(prog)s [-h] [-m] SCRIPT [ARGUMENT ...]",
+        description="Run a script, unedited, with the library active from before its first import. Settings come from "
+        "the COMPILE_ONCE_* variables. The script's output, errors and exit code are its own.",
+        epilog="For several ranks: torchrun --nproc-per-node 8 -m compile_once run train.py --lr 3e-4",
+    )
+    parser.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT names a module, as for python -m")
+    parser.add_argument("words", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGUMENT ...]", help="what to run")
+    parser.set_defaults(handler=_prepare)
+
+
+def _prepare(arguments: argparse.Namespace) -> Callable[[], object]:
+    words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
+    if not words:
+        raise CompileOnceError("run expects a script, or -m and a module, as in: compile-once run train.py --lr 3e-4")
+    target = words[0]
+    if not arguments.is_module and not os.path.exists(target):
+        raise CompileOnceError(f"there is no script {target!r} in {os.getcwd()}. For a module, use: run -m NAME")
+    sys.argv[:] = words
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path[0] = os.getcwd() if arguments.is_module else os.path.dirname(os.path.realpath(target))
+    activate()  # It ends with the process, so the script's threads and exit handlers are covered too.
+    if not arguments.is_module:
+        return lambda: runpy.run_path(os.path.abspath(target), run_name="__main__")
+    # Only the top package is looked for, since finding a module below it would run the script's code here.
+    top = target.partition(".")[0]
+    if not top or not (top in sys.modules or importlib.util.find_spec(top)):
+        raise CompileOnceError(f"there is no module {target!r}: expected a name such as package.train, with no .py")
+    return lambda: runpy.run_module(target, run_name="__main__", alter_sys=True)

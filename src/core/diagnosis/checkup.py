@@ -1,0 +1,101 @@
+"""Runs every check of one node. Whatever starts CUDA runs in a child, since a broken driver can hang or crash it."""
+
+import multiprocessing
+import platform
+import socket
+from collections.abc import Callable
+from importlib import metadata
+from typing import TypeVar
+
+from ..compilers import versions
+from ..log import describe
+from ..settings import Settings
+from . import folders, hardware, stack, toolchain
+from .findings import Checkup, Finding, Level, ok, problem, warning
+
+_T = TypeVar("_T")
+_RERUN = "Check the node with nvidia-smi and dmesg. If it is only slow, raise --timeout."
+
+
+def examine(settings: Settings, rank: int, timeout_s: float) -> Checkup:
+    findings = [*_check_triton()]
+    has_triton = versions.triton_installed() and findings[0].level is not Level.PROBLEM
+    survey = _in_child(hardware.survey, timeout_s)
+    if isinstance(survey, str):
+        findings.append(problem("GPU", f"asking the driver for its GPUs {survey}", _RERUN))
+        survey = hardware.Survey()
+    else:
+        findings += hardware.check(survey)
+    facts = stack.versions() | {"compile-once": metadata.version("compile-once")}
+    facts |= {"libc": " ".join(platform.libc_ver()), "GPUs": survey.summary()}
+    if has_triton:
+        findings += _check_tools(survey, facts)
+    caches, usable = folders.check_caches(settings, with_triton=has_triton)
+    findings += [*caches, *folders.check_other_caches(), *folders.check_shared_memory()]
+    if has_triton and usable:
+        from ..compilers import trial
+
+        outcome = _in_child(lambda: trial.run(usable, survey.own_index()), timeout_s)
+        findings.append(problem(trial.TOPIC, f"a kernel {outcome}", _RERUN) if isinstance(outcome, str) else outcome)
+    return Checkup(rank, socket.gethostname(), facts, findings)
+
+
+def _check_triton() -> list[Finding]:
+    if not versions.triton_installed():
+        cure = "Install the Triton that your torch asks for. torch's CUDA and ROCm builds bring it."
+        return [warning("Triton", "it is not installed, so there are no kernels to share", cure)]
+    try:
+        reason = versions.why_unsupported()
+    except Exception as error:
+        return [problem("Triton", f"it cannot be imported ({describe(error)})", "Reinstall it.")]
+    if reason:
+        return [warning("Triton", f"{reason}, so each rank compiles for itself", "Use one of the tested versions.")]
+    cure = "Activate compile-once before the first kernel, which guards every fork, or start workers with spawn."
+    if versions.triton_version() < (3, 6):
+        when = "any compile" if versions.triton_version() < (3, 2) else "a failed compile"
+        return [warning("fork", f"with this Triton, a worker that is forked after {when} can crash or hang", cure)]
+    return [ok("fork", "this Triton has no known fork hazard")]
+
+
+def _check_tools(survey: hardware.Survey, facts: dict[str, str]) -> list[Finding]:
+    from ..compilers import tools
+
+    findings = tools.for_launchers()
+    if not survey.has_hardware:  # A container is given libcuda along with its GPU.
+        findings = [
+            warning(each.topic, each.text, each.cure) if each.topic == "libcuda" and each.cure else each
+            for each in findings
+        ]
+    if "ROCm" not in facts and not versions.why_unsupported():
+        archs = sorted({gpu.arch for gpu in survey.gpus if isinstance(gpu.arch, int)})
+        findings += dict.fromkeys(map(tools.check_ptxas, archs)) or [tools.check_ptxas(None)]
+        path = tools.ptxas_path(max(archs, default=None))
+        facts["ptxas"] = (path and toolchain.ptxas_release(path)) or "none"
+        findings += hardware.check_toolkits(facts["CUDA"], facts["ptxas"], stack.drivers_cuda(), survey)
+    return findings
+
+
+def _in_child(action: Callable[[], _T], timeout_s: float) -> _T | str:
+    """Gives the action's result, or words for what became of it."""
+    forks = multiprocessing.get_context("fork")
+    ours, theirs = forks.Pipe(duplex=False)
+
+    def work() -> None:
+        try:
+            theirs.send(action())
+        except Exception as error:
+            theirs.send(f"failed with {describe(error)}")
+
+    child = forks.Process(target=work, daemon=True)
+    child.start()
+    theirs.close()
+    try:
+        result: _T | str = ours.recv() if ours.poll(timeout_s) else f"did not end in {timeout_s:g} s"
+    except EOFError:
+        child.join(timeout_s)
+        result = f"crashed its process, with exit code {child.exitcode}"
+    finally:
+        ours.close()
+        child.kill()
+        child.join(1)  # One that is stuck inside the driver cannot be killed.
+    return result

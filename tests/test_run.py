@@ -1,0 +1,80 @@
+"""`compile-once run`: the script is unedited, and behaves as under plain Python."""
+
+import importlib.util
+import os
+import re
+import sys
+
+import pytest
+
+import compile_once
+from compile_once.cli.main import main
+from rig import inductor
+from rig.programs import run, torchrun
+
+pytestmark = pytest.mark.any_stack
+
+THIRD_PARTY = "accelerate.test_utils.scripts.test_sync"
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("accelerate"), reason="needs accelerate")
+def test_it_protects_a_training_script_that_ships_with_accelerate(cluster):
+    """The script trains and checks its own gradients, and accelerate's variable makes it use `torch.compile`.
+
+    Each rank trains a replica of its own, since one of its checks does not hold for a compiled DDP.
+    """
+
+    def scenario(rank):
+        rank.init_group()
+        rank.gpu.computes = True
+        sys.path.insert(0, "")  # The entry that Python gives a command, which `run` replaces.
+        inductor.install(rank)
+        return main(["run", "-m", THIRD_PARTY])
+
+    variables = {"ACCELERATE_DYNAMO_BACKEND": "inductor", "ACCELERATE_USE_CPU": "1", "HF_HUB_OFFLINE": "1"}
+    outcome = cluster.run(scenario, ranks=2, nodes=2, env=variables | {"TORCHINDUCTOR_COMPILE_THREADS": "1"})
+    assert outcome.values == [0, 0] and not outcome.warnings
+    outcome.assert_compiled_once()
+    assert len(cluster.entries(0)) == len(cluster.entries(1)) > 0
+
+
+def test_under_torchrun_it_is_active_before_the_first_import_and_the_arguments_are_the_scripts(cluster):
+    (folder := cluster.folder / "project").mkdir()
+    (folder / "beside.py").write_text(
+        "import torch, no_gpu\nfrom rig import kernels\nno_gpu.install()\nkernels.launch(0)\n"
+    )
+    (folder / "train.py").write_text("import beside, sys\nprint(f'{__name__} got {sys.argv}\\n', end='')\n")
+    words = ["project/train.py", "-m", "--help", "--", "a b"]
+    paths = {"PYTHONPATH": os.pathsep.join(sys.path)}
+    output = run(cluster, *torchrun(2), "-m", "compile_once", "run", *words, env=paths)
+    assert output.count("__main__ got ") == 2 and output.count("train.py', '-m', '--help', '--', 'a b']") == 2
+    assert re.search(r"2 ranks: 1 kernel compiled .*, 1 received", output) and "warning" not in output
+
+
+@pytest.mark.parametrize("form", [["script.py"], ["-m", "script"]])
+def test_the_scripts_exit_code_and_errors_are_its_own(cluster, form):
+    def scenario(rank):
+        def outcome_of(code):
+            (rank.run / "script.py").write_text(code)
+            importlib.invalidate_caches()
+            try:
+                return main(["run", *form])
+            except BaseException as error:
+                return type(error), error.args
+
+        sys.dont_write_bytecode = True
+        raises = "import compile_once\nraise compile_once.CompileOnceError('its own')"
+        return [outcome_of(code) for code in ("pass", "raise SystemExit(7)", raises, "import no_such_module")]
+
+    assert cluster.run(scenario)[0] == [
+        0,
+        (SystemExit, (7,)),
+        (compile_once.CompileOnceError, ("its own",)),
+        (ModuleNotFoundError, ("No module named 'no_such_module'",)),
+    ]
+
+
+def test_a_missing_script_or_module_is_named(cluster):
+    outcome = cluster.run(lambda rank: [main(["run", *words]) for words in ([], ["no.py"], ["-m", "no.such"])])
+    assert outcome[0] == [2, 2, 2]
+    assert all(text in outcome.output for text in ("expects a script", "no script 'no.py'", "no module 'no.such'"))
