@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import dataclasses
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
@@ -11,6 +12,7 @@ from . import resources
 from .cache import jit_caches
 from .compilers import inductor_pool, workshop
 from .compilers.hooks import Compilers
+from .compilers.inductor_files import InductorFiles
 from .compilers.late import GraphWatch
 from .compilers.workshop import Workshop
 from .exchange import groups
@@ -26,6 +28,7 @@ from .progress import Progress
 from .report import Figures, Report, plural
 from .settings import Settings
 from .tally import Tally
+from .upkeep import Upkeep
 
 
 class Activation:
@@ -51,6 +54,7 @@ class Activation:
         self._patches = Patches()
         self._compilers = Compilers(self.settings, self._patches, self.faults)
         self._progress: Progress | None = None
+        self._upkeep: Upkeep | None = None
         self._pid = os.getpid()
         self._has_announced = False
         self._summarised: Figures | None = None
@@ -93,6 +97,9 @@ class Activation:
                     users_manager=self._compilers.users_manager,
                 )
                 workshop.use(self.shop)
+        with self.faults.shield("looking after the caches", "they are neither pruned nor archived"):
+            self._upkeep = Upkeep(self.settings, self._compilers, self.shop, self.membership, self._tally, self.faults)
+            InductorFiles(self._patches, self.faults, self._tally, self._upkeep.graphs)
 
     def _peers(self) -> Claims | None:
         self.announce()
@@ -114,6 +121,8 @@ class Activation:
             f"{name}'s cache is {place.folder}" + (f", as {place.wanted} {place.reason}" if place.reason else "")
             for name, place in (self._compilers.places | self._jit_caches).items()
         )
+        if self.shop and self.shop.site:
+            places += f"; the archive is {self.shop.site.name}"
         what = "sharing Triton kernels" if self.shop else "guarding forks only, with no usable Triton,"
         log.info("%s on %s; %s", what, plural(self.membership.world_size, "rank"), places)
         if self.shop:
@@ -149,6 +158,8 @@ class Activation:
                 yield
             finally:
                 self.membership.post(self.figures())
+                if self._upkeep:
+                    self._upkeep.after_scope()
 
     def _warn_of_timeout(self, fixed_s: float, before: dict[str, float]) -> None:
         now = self._tally.counts()
@@ -195,16 +206,22 @@ class Activation:
 
     def _sign_out(self, *, linger: bool) -> None:
         own = self.figures()
+        if self._upkeep:
+            self._upkeep.before_farewell(failed=not linger or sys.exc_info()[1] is not None)
         if own == self._summarised and not self.membership.session:
             return
         self._summarised = own
         self.announce()
         if report := self.membership.sign_out(own, linger=linger):
             log.info("%s", report.summary())
+            if self._upkeep:
+                self._upkeep.save(report)
 
     def _dismantle(self) -> None:
         if self.is_owner:
             self.membership.disconnect()
+            if self._upkeep:
+                self._upkeep.close()
             if self._progress:
                 self._progress.close()
             self._tally.counts()  # Reads the journal, before it goes with the run's folder.

@@ -24,6 +24,7 @@ class Handoff:
     run: str
     since: float
     variables: dict[str, tuple[str, str | None]]  # For each variable that the rank set: its value, and the user's.
+    archive: str = ""
 
     def __str__(self) -> str:
         return json.dumps(asdict(self))

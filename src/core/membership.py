@@ -3,6 +3,7 @@
 import hashlib
 import math
 import os
+from collections.abc import Callable
 from dataclasses import asdict
 
 from . import resources
@@ -28,6 +29,9 @@ class Membership:
         self._rank: int | None = None
         self._world_size = 1
         self._others: dict[int, Figures] = {}
+        self.on_connect: Callable[[Session], None] = lambda session: None
+        self.on_farewell: Callable[[], None] = lambda: None
+        self.on_disconnect: Callable[[], None] = lambda: None
 
     @property
     def rank(self) -> int:
@@ -39,6 +43,16 @@ class Membership:
 
     def link(self) -> Link | None:
         return self.session.link if self.session and not self.session.link.lost else None
+
+    def is_alone(self) -> bool:
+        """Whether the job has one rank, as far as can be told before there is a process group."""
+        sizes = (os.environ.get(name, "1").strip() for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS"))
+        return self._world_size == 1 and (self._rank is not None or all(size in ("", "1") for size in sizes))
+
+    def quiet_claims(self) -> Claims | None:
+        """For a background thread, which leaves it to the rank to report a lost store."""
+        session = self.session
+        return session.claims if session and not session.link.lost else None
 
     def claims(self) -> Claims | None:
         if session := self.session:
@@ -108,11 +122,13 @@ class Membership:
             if self.session and self.link():
                 self.session.sign_out(linger=linger and self.rank == 0)
         report = self.report(own) if self.rank == 0 else None
+        self.on_farewell()
         self.disconnect()
         return report
 
     def disconnect(self) -> None:
         if session := self.session:
+            self.on_disconnect()
             self.session = None
             self._tell_workers()
             session.stop_serving()
@@ -129,12 +145,14 @@ class Membership:
                 cpu_pool_id=resources.cpu_pool_id(),
                 stack=handoff.stack if handoff else "",
                 patience=Patience(self._settings.leader_grace_s, self.wait_timeout_s),
+                store_bytes=self._settings.store_bytes,
             )
         except BaseException:
             link.close()
             raise
         if supply:
             self.session.serve_node(lambda: supply.cache.newest(MAX_NAMES), supply.encoded)
+        self.on_connect(self.session)
 
     def _tell_workers(self) -> None:
         with self._faults.shield("telling workers of the store", "they share kernels only within their node"):

@@ -1,6 +1,5 @@
 """What a job did, by rank."""
 
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -34,6 +33,8 @@ class Figures:
     compile_s: float = 0.0
     wait_s: float = 0.0
     late: tuple[LateCompile, ...] = ()
+    restored: int = 0
+    saved_s: float = 0.0
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Figures":
@@ -41,7 +42,10 @@ class Figures:
         return cls(**{name: values[name] for name in COUNTS if name in values}, late=late)
 
 
-COUNTS = tuple(field.name for field in dataclasses.fields(Figures) if field.name != "late")
+COUNTS = (
+    *("compiled", "received", "cached", "restored", "launchers", "tuned", "damaged", "fallbacks"),
+    *("compile_s", "wait_s", "saved_s"),
+)
 
 
 @dataclass(frozen=True)
@@ -71,12 +75,13 @@ class Report:
             f"{ranks}: {plural(total.compiled, 'kernel')} compiled in {total.compile_s:.1f} s, "
             f"{total.received} received, {total.cached} found in cache, {total.tuned} tuned, "
             f"{plural(total.fallbacks, 'fallback')}; no rank waited more than {longest_wait_s:.1f} s"
+            + f"; {total.restored} restored from the archive" * bool(total.restored)
             + f"; {total.damaged} damaged and rebuilt" * bool(total.damaged)
             + f"; {len(total.late)} compiled late" * bool(total.late)
         )
 
     def __str__(self) -> str:
-        rows = [("rank", *COUNTS)]
+        rows: list[tuple[str, ...]] = [("rank", *COUNTS)]
         for label, figures in [*sorted(self.ranks.items()), ("all", self.total)]:
             cells = (format(getattr(figures, name), ".1f" if name.endswith("_s") else "d") for name in COUNTS)
             rows.append((str(label), *cells))

@@ -3,8 +3,6 @@
 import dataclasses
 import difflib
 import inspect
-import math
-import numbers
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -13,49 +11,12 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from .errors import SettingsError
 from .log import log
+from .values import as_archive, as_file, as_flag, as_folder, as_seconds, as_size, as_timeout
 
 PREFIX = "COMPILE_ONCE_"
-MAX_SECONDS = 7 * 24 * 3600
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
-_WORDS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
-
-
-def _flag(value: object) -> bool:
-    word = str(value).strip().lower()
-    if word not in _WORDS:
-        raise ValueError("true or false (also 1/0, yes/no, on/off)")
-    return _WORDS[word]
-
-
-def _seconds(value: object) -> float:
-    try:
-        is_number = isinstance(value, str | numbers.Real) and not isinstance(value, bool)
-        seconds = float(str(value)) if is_number else math.nan
-    except ValueError:
-        seconds = math.nan
-    if not 0 <= seconds <= MAX_SECONDS:
-        raise ValueError(f"a number of seconds from 0 to {MAX_SECONDS}, with no unit, such as 90 or 0.5")
-    return seconds
-
-
-def _timeout(value: object) -> float:
-    if not (seconds := _seconds(value)):
-        raise ValueError("a number of seconds above 0, such as 90: a wait cannot be made endless or skipped")
-    return seconds
-
-
-def _folder(value: object) -> str:
-    text = os.fspath(value) if isinstance(value, str | os.PathLike) else None
-    if not isinstance(text, str) or not text.strip() or "\0" in text:
-        raise ValueError("the path of a folder, such as /local/scratch/kernels")
-    path = os.path.expanduser(os.path.expandvars(text.strip()))
-    if unset := re.search(r"\$\{?[A-Za-z_]\w*\}?", path):
-        raise ValueError(f"a path whose variables are all set, but {unset.group()} is not")
-    if re.match(r"\w+://", path):
-        raise ValueError("a folder on this node, such as /local/scratch/kernels, not a URL")
-    return os.path.abspath(path)
 
 
 def _setting(default: Any, parse: Callable[[object], Any], doc: str) -> Any:
@@ -67,36 +28,86 @@ class Settings:
     """The settings of a job, after validation."""
 
     cache_dir: str | os.PathLike[str] | None = _setting(
-        None, _folder, "Folder for Triton's and Inductor's caches on each node. Unset, their own folders are probed."
+        None,
+        as_folder,
+        "Folder for Triton's and Inductor's caches on each node. Unset, their own folders are probed.",
+    )
+    cache_limit_gb: float = _setting(
+        20.0,
+        as_size,
+        "Size of each of those two caches, past which the least recently used entries are removed.",
     )
     move_jit_caches: bool = _setting(
-        False, _flag, "Also move other compilers' caches off network file systems. Off, they move only if unusable."
+        False,
+        as_flag,
+        "Also move other compilers' caches off network file systems. Off, they move only if unusable.",
+    )
+    archive: str | os.PathLike[str] | bool | None = _setting(
+        None,
+        as_archive,
+        "Folder or fsspec URL from which new nodes start warm, or `off`. Unset: where a cache was on a network mount.",
+    )
+    archive_read_only: bool = _setting(False, as_flag, "Take from the archive, and write nothing to it.")
+    archive_trust_others: bool = _setting(
+        False, as_flag, "Also load packs in an archive's folder that another user could have written."
+    )
+    archive_limit_gb: float = _setting(
+        50.0, as_size, "Size of the archive, past which the least recently used packs are removed."
+    )
+    archive_timeout_s: float = _setting(
+        30.0,
+        as_timeout,
+        "How long a process waits for the archive in all, to read it, and again to write it at the end.",
     )
     warmup: bool = _setting(
-        False, _flag, "Callbacks rehearse the first step of each phase, so that all its kernels compile at once."
+        False,
+        as_flag,
+        "Callbacks rehearse the first step of each phase, so that all its kernels compile at once.",
     )
     share_work: bool = _setting(
-        True, _flag, "Every rank compiles autotune candidates. Off, only the rank that times them does."
+        True, as_flag, "Every rank compiles autotune candidates. Off, only the rank that times them does."
     )
     quick_tuning: bool = _setting(
-        True, _flag, "Time all candidates briefly and the best few in full. Off, Triton's timer runs on all of them."
+        True,
+        as_flag,
+        "Time all candidates briefly and the best few in full. Off, Triton's timer runs on all of them.",
     )
     keep_ir: bool = _setting(
-        False, _flag, "Send each kernel's IR with its binary. Off, a rank that reads `kernel.asm` rebuilds the IR."
+        False,
+        as_flag,
+        "Send each kernel's IR with its binary. Off, a rank that reads `kernel.asm` rebuilds the IR.",
     )
     leader_grace_s: float = _setting(
-        2.0, _seconds, "How long another rank leaves a new kernel to rank 0 before it claims the kernel itself."
+        2.0,
+        as_seconds,
+        "How long another rank leaves a new kernel to rank 0 before it claims the kernel itself.",
     )
     wait_timeout_s: float | None = _setting(
         None,
-        _timeout,
+        as_timeout,
         "How long a rank waits for a peer that makes no progress. Unset: 120, or half the shortest collective timeout.",
     )
     barrier_timeout_s: float = _setting(
-        1800.0, _timeout, "How long a barrier waits for ranks inside it, and how far collective timeouts are stretched."
+        1800.0,
+        as_timeout,
+        "How long a barrier waits for ranks inside it, and how far collective timeouts are stretched.",
     )
-    strict: bool = _setting(False, _flag, "Raise the library's own failures, instead of warning and compiling locally.")
-    disable: bool = _setting(False, _flag, "Do nothing at all. Here the variable wins over the keyword.")
+    store_limit_mb: float = _setting(
+        512.0,
+        as_size,
+        "Memory in the job's store, past which the oldest kernels are left to the nodes that have them.",
+    )
+    report_file: str | os.PathLike[str] | None = _setting(
+        None, as_file, "Where rank 0 saves the report and each rank's timeline, for `compile-once report`."
+    )
+    strict: bool = _setting(
+        False, as_flag, "Raise the library's own failures, instead of warning and compiling locally."
+    )
+    disable: bool = _setting(False, as_flag, "Do nothing at all. Here the variable wins over the keyword.")
+
+    @property
+    def store_bytes(self) -> int:
+        return int(self.store_limit_mb * 1e6)
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
@@ -115,13 +126,13 @@ def validate(keywords: Mapping[str, object]) -> dict[str, Any]:
 
 def resolve(keywords: Mapping[str, object], environ: Mapping[str, str] = os.environ) -> Settings:
     """Combine keywords, variables and defaults, in that order of precedence."""
-    values = validate(keywords)
+    chosen = validate(keywords)
     for name in FIELDS:
         # `docker run --env-file` keeps quotes, which would turn an absolute path into a relative one.
         text = re.sub(r"""^(["'])(.*)\1$""", r"\2", environ.get(variable_of(name), "").strip())
-        if text.strip() and (name not in values or name == "disable"):
-            values[name] = _parse(name, variable_of(name), text)
-    return Settings(**values)
+        if text.strip() and (name not in chosen or name == "disable"):
+            chosen[name] = _parse(name, variable_of(name), text)
+    return Settings(**chosen)
 
 
 def warn_of_unknown_variables(environ: Mapping[str, str] = os.environ) -> None:
@@ -152,7 +163,8 @@ def _spell_out(function: Any) -> Any:
     Each default is `None`: LightningCLI passes defaults back as keywords, and real ones would hide the variables.
     """
     signature = inspect.signature(function)
-    kinds: dict[str, Any] = {name: str if f.metadata["parse"] is _folder else f.type for name, f in FIELDS.items()}
+    as_text = {as_folder: str, as_file: str, as_archive: str | bool}
+    kinds: dict[str, Any] = {name: as_text.get(f.metadata["parse"], f.type) for name, f in FIELDS.items()}
     parameters = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
     parameters += [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind | None)

@@ -1,9 +1,10 @@
-"""The way of an entry: from the node's cache, else from a peer, else built here and published."""
+"""The way of an entry: from the node's cache, else from a peer, else from the archive, else built and published."""
 
 import contextlib
+import functools
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
@@ -12,6 +13,7 @@ from .cache import entry as entry_format
 from .cache.entry import Files
 from .cache.node import Entry, NodeCache, write_files
 from .cache.placement import local_folder
+from .cache.usage import Usage
 from .errors import DamagedEntryError
 from .exchange.blobs import digest_of
 from .exchange.claims import Claims, Lease
@@ -19,8 +21,11 @@ from .exchange.records import Record
 from .faults import Faults
 from .log import describe, log
 from .tally import Tally
+from .timeline import Event
 
 _LOCALLY = "this rank builds what it needs itself"
+_FETCH_TRIES = 3
+_NOTABLE_WAIT_S = 0.02
 
 
 class Kind(Enum):
@@ -52,8 +57,11 @@ class Supply:
         wait_timeout_s: Callable[[], float],
         for_peers: Callable[[Files], Files],
         since: float,
+        archive: Callable[[str], Files | None] | None = None,
+        usage: Usage | None = None,
+        has_other_writers: bool = False,
     ) -> None:
-        self.cache = NodeCache(root, staging=run)
+        self.cache = NodeCache(root, staging=run, usage=usage)
         self.tally = tally
         self.faults = faults
         self.wait_timeout_s = wait_timeout_s
@@ -61,6 +69,8 @@ class Supply:
         self._peers = peers
         self._for_peers = for_peers
         self._since = since
+        self._archive = archive
+        self._has_other_writers = has_other_writers
         self._spare: NodeCache | None = None
         self._counted: set[str] = set()
         self._damaged: set[str] = set()
@@ -73,33 +83,46 @@ class Supply:
                 return entry
             if claims := self._peers():
                 alone = True
-                with self.tally.working("wait_s"):
-                    outcome = claims.acquire(item.name, item.label, before_claim)
-                if isinstance(outcome, Lease):
+                if isinstance(outcome := self._await(item, claims, before_claim), Entry):
+                    return outcome
+                if outcome:
                     lease, alone = outcome, outcome.overdue
-                elif entry := self._fetch(item, claims, outcome):
-                    return entry
             else:
                 before_claim()
         # The node's lock is for processes that share no store with us. After a failure no one waits for it.
         patient = not alone and (lease is None or lease.record is not None)
         build = Build(self, item, lease)
-        with self.tally.working("wait_s"):
+        with self._waiting(item, lambda: None):
             in_time = build.lock(self.wait_timeout_s() if patient else 0)
         if patient and not in_time:
             log.warning("another process on this node is stuck on %s, so this one does the work itself", item.label)
         if alone or (patient and not in_time):
             self.tally.add("fallbacks")
+            build.why = build.why or "the rank that had claimed it, or the store, did not deliver it"
         return build.unless_built() or build
 
     def find(self, item: Item) -> Entry | None:
-        """The entry, if the node or a peer already has it."""
+        """The entry, if the node, a peer or the archive already has it."""
         with self.faults.shield("sharing a kernel", _LOCALLY):
             if entry := self._local(item):
                 return entry
-            if (claims := self._peers()) and (record := claims.find(item.name, item.label)):
+            if not (claims := self._peers()):
+                return self._restore(item, None)
+            record = claims.find(item.name, item.label)
+            if self._archive and not record:  # One rank asks the archive for all.
+                if lease := claims.reserve(item.name):
+                    return self._restore(item, lease)
+                record = claims.find(item.name, item.label)
+            if record:
                 return self._fetch(item, claims, record)
         return None
+
+    def enlist(self, item: Item) -> bool:
+        """Whether this rank should help with a piece of work that all ranks come to."""
+        with self.faults.shield("sharing a kernel", _LOCALLY):
+            if claims := self._peers():
+                return claims.enlist(item.name)
+        return True
 
     def try_build(self, item: Item) -> "Build | None":
         """The duty to build an entry, unless someone has it or is building it. Never waits, and never fetches."""
@@ -128,7 +151,7 @@ class Supply:
     def adopt(self, item: Item, files: Files) -> Entry:
         """Take in an entry that arrived by another road. The node's own copy wins, if it has one."""
         if not (entry := self._local(item)):
-            self._count(item, "cached")
+            self._count(item, "cached", files)
             entry = self._install_in_turn(item, files)
             if claims := self._peers():
                 claims.offer(item.name)
@@ -139,13 +162,50 @@ class Supply:
 
     def unshared(self, files: Files) -> Entry:
         """Write files that belong in no cache."""
-        write_files(folder := self._run / uuid.uuid4().hex, files)
+        try:
+            write_files(folder := self._run / uuid.uuid4().hex, files)
+        except OSError as error:
+            write_files(folder := self._spare_cache(error).root / uuid.uuid4().hex, files)
         return Entry(folder, files, time.time())
 
     def encoded(self, name: str) -> bytes | None:
         """An entry of this node as it is sent to peers."""
-        entry = self.cache.intact(name)
+        entry = self._intact(name)
         return self._encode(name, entry.files) if entry else None
+
+    def _await(self, item: Item, claims: Claims, before_claim: Callable[[], object]) -> Entry | Lease | None:
+        """Gives `None` if what a peer published cannot be had."""
+        outcome: Record | Lease | None = None
+        for _ in range(_FETCH_TRIES):
+            was_here = self.cache.has(item.name)  # And so is damaged.
+            with self._waiting(item, lambda: getattr(outcome, "rank", None)):  # noqa: B023
+                arrived = (lambda: False) if was_here else functools.partial(self.cache.has, item.name)
+                outcome = claims.acquire(item.name, item.label, before_claim, arrived)
+            if isinstance(outcome, Lease):
+                return outcome
+            if entry := self._fetch(item, claims, outcome) if outcome else self._local(item):
+                return entry
+            if outcome and claims.stands(item.name, outcome):
+                break
+        return None
+
+    @contextlib.contextmanager
+    def _waiting(self, item: Item, peer: Callable[[], int | None]) -> Iterator[None]:
+        started = time.monotonic()
+        with self.tally.working("wait_s"):
+            yield
+        if (seconds := time.monotonic() - started) > _NOTABLE_WAIT_S:
+            self.tally.record(Event("waited", item.label, item.name, seconds, peer=peer()))
+
+    def _restore(self, item: Item, lease: Lease | None) -> Entry | None:
+        build = Build(self, item, lease)
+        try:
+            return build.from_archive()
+        finally:
+            build.abandon()
+
+    def _intact(self, name: str) -> Entry | None:
+        return self.cache.intact(name) or (self._spare.intact(name) if self._spare else None)
 
     def _read(self, item: Item) -> Entry | None:
         try:
@@ -153,7 +213,9 @@ class Supply:
         except DamagedEntryError as error:
             with self.cache.writing(item.name):  # An entry that is being replaced looks damaged for a moment.
                 entry = self.cache.intact(item.name)
-            if not entry and item.name not in self._damaged:
+            # A user's own cache manager may keep its files in the same folder, before there is an entry.
+            is_ours = self.cache.has(item.name) or not self._has_other_writers
+            if not entry and is_ours and item.name not in self._damaged:
                 self._damaged.add(item.name)
                 self.tally.add("damaged")
                 log.warning("the cached copy of %s is damaged (%s) and is being replaced", item.label, error)
@@ -162,13 +224,13 @@ class Supply:
     def _local(self, item: Item) -> Entry | None:
         if not (entry := self._read(item)):
             return None
-        self._count(item, "received" if self.is_from_this_job(entry) else "cached")
+        self._count(item, "received" if self.is_from_this_job(entry) else "cached", entry.files)
         if item.kind is Kind.WINNER:
             # Nodes may bring different winners from earlier jobs.
             agreed = self._publish(item, entry.files)
             return entry if agreed == entry.files else self._install_in_turn(item, agreed)
         if claims := self._peers():
-            claims.offer(item.name)
+            claims.offer(item.name, entry.written_at)
         return entry
 
     def _fetch(self, item: Item, claims: Claims, record: Record) -> Entry | None:
@@ -180,7 +242,7 @@ class Supply:
                 files = self._download(item, claims, record)
                 entry = self._install(item, files) if files else None
         if entry:
-            self._count(item, "received")
+            self._count(item, "received", entry.files, record.rank)
         return entry
 
     def _encode(self, name: str, files: Files) -> bytes:
@@ -190,8 +252,9 @@ class Supply:
         try:
             return entry_format.decode(item.name, claims.download(record))
         except DamagedEntryError as error:
-            self.tally.add("damaged")
-            log.warning("%s from rank %d is damaged (%s); %s", item.label, record.rank, error, _LOCALLY)
+            if claims.stands(item.name, record):
+                self.tally.add("damaged")
+                log.warning("%s from rank %d is damaged (%s); %s", item.label, record.rank, error, _LOCALLY)
             return None
 
     def _publish(self, item: Item, files: Files) -> Files:
@@ -213,17 +276,23 @@ class Supply:
             try:
                 return self.cache.install(item.name, files, replace=replace)
             except OSError as error:
-                if self._spare is None:
-                    root = local_folder("spare", avoid=self.cache.root) / self.cache.root.name
-                    self._spare = NodeCache(root, staging=root / ".staging")
-                    log.warning("%s cannot be written (%s), so new kernels go to %s", self.cache.root, error, root)
-                return self._spare.install(item.name, files, replace=replace)
+                return self._spare_cache(error).install(item.name, files, replace=replace)
         return self.unshared(files)
 
-    def _count(self, item: Item, figure: str) -> None:
-        if item.kind is Kind.KERNEL and item.name not in self._counted:
+    def _spare_cache(self, error: OSError) -> NodeCache:
+        if self._spare is None:
+            root = local_folder("spare", avoid=self.cache.root) / self.cache.root.name
+            self._spare = NodeCache(root, staging=root / ".staging")
+            log.warning("%s cannot be written (%s), so new kernels go to %s", self.cache.root, error, root)
+        return self._spare
+
+    def _count(self, item: Item, figure: str, files: Files, peer: int | None = None) -> None:
+        if item.name not in self._counted:
             self._counted.add(item.name)
-            self.tally.add(figure)
+            self.tally.add("saved_s", cost_s := entry_format.cost_of(files))
+            self.tally.record(Event(figure, item.label, item.name, cost_s=cost_s, peer=peer))
+            if item.kind is Kind.KERNEL:
+                self.tally.add(figure)
 
 
 class Build:
@@ -234,18 +303,30 @@ class Build:
         self._supply = supply
         self._lease = lease
         self._held = contextlib.ExitStack()
+        self._started = time.monotonic()
+        self.why = "its cached copy was damaged" if item.name in supply._damaged else ""
 
     def lock(self, timeout_s: float) -> bool:
         return self._held.enter_context(self._supply.cache.building(self.item.name, timeout_s))
 
     def unless_built(self) -> Entry | None:
-        """The entry, if a neighbour finished it while we waited for the lock. Otherwise the build starts now."""
+        """The entry, if a neighbour finished it meanwhile or the archive has it. Otherwise the build starts now."""
         supply = self._supply
         with supply.faults.shield("reading the node's cache", _LOCALLY):
             if entry := supply.cache.intact(self.item.name):
-                supply._count(self.item, "received")
+                supply._count(self.item, "received", entry.files)
                 return self._conclude(entry.files)
+            if entry := self.from_archive():
+                return entry
+        self._started = time.monotonic()
         self._held.enter_context(supply.tally.working("tune_s" if self.item.kind is Kind.WINNER else "compile_s"))
+        return None
+
+    def from_archive(self) -> Entry | None:
+        supply = self._supply
+        if supply._archive and (files := supply._archive(self.item.name)):
+            supply._count(self.item, "restored", files)
+            return self._conclude(files)
         return None
 
     def progress(self) -> None:
@@ -256,9 +337,12 @@ class Build:
         """Gives the entry to use, which is a peer's if the peer published first."""
         if built:
             self._supply._counted.add(self.item.name)
-            self._supply.tally.add(self.item.kind.value)
+            self._supply.tally.add(figure := self.item.kind.value)
+            seconds = time.monotonic() - self._started
+            self._supply.tally.record(Event(figure, self.item.label, self.item.name, seconds, why=self.why))
+            files = {**files, entry_format.COST: f"{seconds:.3f}".encode()}
         else:
-            self._supply._count(self.item, "cached")
+            self._supply._count(self.item, "cached", files)
         return self._conclude(files)
 
     def abandon(self, error: BaseException | None = None) -> None:

@@ -7,7 +7,14 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
+
+from .cache.usage import append
+from .timeline import MAX_EVENTS, Event
+
+_EVENT = "event"
 
 
 class Tally:
@@ -18,20 +25,34 @@ class Tally:
         self._worker = worker
         self._offset = 0
         self._counts: dict[str, float] = defaultdict(int)
+        self._events: list[Event] = []
         self._lock = threading.Lock()
+        self._pid = os.getpid()
 
     def add(self, name: str, amount: float = 1) -> None:
-        if not (self._worker and self._journal):
+        self._enter(name, amount)
+
+    def record(self, event: Event) -> None:
+        self._enter(_EVENT, asdict(event))
+
+    def events(self) -> list[Event]:
+        self.counts()
+        return list(self._events)
+
+    def _enter(self, name: str, value: Any) -> None:
+        if not self._worker and self._pid == os.getpid():
             with self._lock:
-                self._counts[name] += amount
-            return
-        # The journal is gone once the rank has closed its job, and no one is left to read the count.
-        with contextlib.suppress(OSError):
-            descriptor = os.open(self._journal, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-            try:
-                os.write(descriptor, json.dumps([name, amount]).encode() + b"\n")
-            finally:
-                os.close(descriptor)
+                self._take(name, value)
+        elif self._journal:
+            # The journal is gone once the rank has closed its job, and no one is left to read the count.
+            with contextlib.suppress(OSError):
+                append(self._journal, json.dumps([name, value]))
+
+    def _take(self, name: str, value: Any) -> None:
+        if name != _EVENT:
+            self._counts[name] += value
+        elif len(self._events) < MAX_EVENTS:
+            self._events.append(Event(**value))
 
     @contextlib.contextmanager
     def working(self, name: str) -> Iterator[None]:
@@ -55,5 +76,4 @@ class Tally:
             journal.seek(self._offset)
             while (line := journal.readline()).endswith(b"\n"):
                 self._offset += len(line)
-                name, amount = json.loads(line)
-                self._counts[name] += amount
+                self._take(*json.loads(line))

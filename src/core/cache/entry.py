@@ -24,6 +24,10 @@ MANIFEST = "compile-once.manifest"
 MAX_FILES = 64
 MAX_BYTES = 256 << 20
 MAX_MANIFEST_BYTES = 64 << 10
+MAX_ENCODED_BYTES = 260 << 20
+MAX_RATIO = 100
+ANY_RATIO_BYTES = 1 << 20
+COST = "compile-once.cost"  # The seconds that the build took, as text. It is one of the files, but not the compiler's.
 
 Files = Mapping[str, bytes]
 
@@ -58,7 +62,10 @@ def verified(name: str, manifest: bytes, read: Callable[[str, int], bytes]) -> d
 
 def encode(name: str, files: Files) -> bytes:
     manifest = manifest_of(name, files)
-    return _HEADER.pack(_MAGIC, len(manifest)) + manifest + zlib.compress(b"".join(files.values()), 1)
+    joined = b"".join(files.values())
+    if len(joined) > _most_inflated(payload := zlib.compress(joined, 1)):
+        payload = zlib.compress(joined, 0)
+    return _HEADER.pack(_MAGIC, len(manifest)) + manifest + payload
 
 
 def decode(name: str, data: bytes) -> dict[str, bytes]:
@@ -66,10 +73,13 @@ def decode(name: str, data: bytes) -> dict[str, bytes]:
         raise DamagedEntryError(f"the bytes are not an entry of format {FORMAT}")
     end = _HEADER.size + _HEADER.unpack_from(data)[1]
     stream, rest = zlib.decompressobj(), data[end:]
+    allowed = _most_inflated(rest)
 
     def inflate(_: str, size: int) -> bytes:
         # Never inflates more than the manifest declares. To zlib a limit of 0 means no limit.
-        nonlocal rest
+        nonlocal rest, allowed
+        if (allowed := allowed - size) < 0:
+            raise DamagedEntryError(f"the files are compressed more than {MAX_RATIO}-fold")
         if not size:
             return b""
         try:
@@ -80,6 +90,19 @@ def decode(name: str, data: bytes) -> dict[str, bytes]:
         return part
 
     return verified(name, data[_HEADER.size : end], inflate)
+
+
+def without_cost(files: Files) -> dict[str, bytes]:
+    return {file: data for file, data in files.items() if file != COST}
+
+
+def cost_of(files: Files) -> float:
+    text = files.get(COST, b"")
+    return float(text) if re.fullmatch(rb"\d{1,9}\.\d+", text) else 0.0
+
+
+def _most_inflated(payload: bytes) -> int:
+    return max(ANY_RATIO_BYTES, MAX_RATIO * len(payload))
 
 
 def _listing(name: str, manifest: bytes) -> list[tuple[str, int, str]]:

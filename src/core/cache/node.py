@@ -20,6 +20,7 @@ import filelock
 from ..errors import DamagedEntryError
 from . import entry as entry_format
 from .entry import MANIFEST, MAX_MANIFEST_BYTES, Files
+from .usage import Usage, on_disk
 
 WRITE_LOCK_S = 10.0
 _POLL_S = 0.01
@@ -34,14 +35,15 @@ class Entry:
     written_at: float
 
     def paths(self) -> dict[str, str]:
-        return {file: str(self.folder / file) for file in self.files}
+        return {file: str(self.folder / file) for file in entry_format.without_cost(self.files)}
 
 
 class NodeCache:
     """An entry appears whole, by a rename, and is checked whole on every read."""
 
-    def __init__(self, root: Path, staging: Path) -> None:
+    def __init__(self, root: Path, staging: Path, usage: Usage | None = None) -> None:
         self.root = root
+        self._usage = usage
         self._staging = staging
 
     def has(self, name: str) -> bool:
@@ -51,6 +53,8 @@ class NodeCache:
     def read(self, name: str) -> Entry | None:
         """The entry, or `None` if there is none. Raises `DamagedEntryError` if it is not whole."""
         folder = self.root / entry_format.check_name(name)
+        if self._usage:
+            self._usage.pin(name, folder)
         if not os.path.isdir(folder):
             return None
         try:
@@ -69,6 +73,8 @@ class NodeCache:
         """Store an entry and return it. An intact one that is already there is kept, unless `replace` is set."""
         folder = self.root / entry_format.check_name(name)
         staged, evicted = (self._staging / uuid.uuid4().hex for _ in range(2))
+        if self._usage:
+            self._usage.pin(name, folder)
         try:
             write_files(staged, {**files, MANIFEST: entry_format.manifest_of(name, files)})
             for attempts_left in (2, 1, 0):
@@ -83,6 +89,8 @@ class NodeCache:
                     evicted.mkdir(exist_ok=True)
                     with contextlib.suppress(FileNotFoundError):
                         folder.rename(evicted / str(attempts_left))
+            if self._usage:
+                self._usage.grew(sum(map(on_disk, map(len, files.values()))) + 2 * on_disk(1))
             return Entry(folder, dict(files), (folder / MANIFEST).stat().st_mtime)
         finally:
             shutil.rmtree(staged, ignore_errors=True)

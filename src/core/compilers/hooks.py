@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from ..archiving.site import archive_of
 from ..cache import entry as entry_format
 from ..cache.placement import Place, network_type, place
 from ..cache.runs import hold_numbered, start_run
@@ -68,7 +69,8 @@ class Compilers:
         self._set(patches, MANAGER_VARIABLE, manager.PATH)
         self._variables |= inductor_pool.WorkerPools(patches, self._faults, share_of_cpus).variables
         settings = dataclasses.asdict(self._settings)
-        self.handoff = Handoff(settings, root.name, str(root), str(run.path), time.time(), self._variables)
+        archive = archive_of(self._settings, self.places.values())
+        self.handoff = Handoff(settings, root.name, str(root), str(run.path), time.time(), self._variables, archive)
         patches.variable(VARIABLE, str(self.handoff))
         inductor_bundles.install(patches)
         inductor_tuning.install(patches)

@@ -6,6 +6,7 @@ the graph's metadata with whichever binary is on disk.
 
 import dataclasses
 from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -36,6 +37,8 @@ def _read_and_emit(original: Callable[[Any], Any], bundle: Any) -> Any:
             matching = _adopt(shop, bundle.kernel_artifacts)
             # A launcher that is left out is rebuilt from its source, through the cache manager.
             launchers = [static for static in bundle.static_autotuners or () if _keys_of(static) <= matching]
+            for static in launchers:
+                _rehome(static)
             bundle = dataclasses.replace(bundle, kernel_artifacts=[], static_autotuners=launchers)
     return original(bundle)
 
@@ -53,9 +56,21 @@ def _adopt(shop: Workshop, kernels: list[Any]) -> set[str]:
                 shop.supply.tally.add("damaged")
             continue
         entry = shop.supply.adopt(Item(kernel.kernel_hash, "a kernel of a cached graph", Kind.KERNEL), files)
-        if entry.folder.parent == shop.supply.cache.root and ir.without_ir(entry.files) == ir.without_ir(files):
+        if entry.folder.parent == shop.supply.cache.root and _loaded(entry.files) == _loaded(files):
             matching.add(kernel.kernel_hash)
     return matching
+
+
+def _loaded(files: entry_format.Files) -> entry_format.Files:
+    return ir.without_ir(entry_format.without_cost(files))
+
+
+def _rehome(static: Any) -> None:
+    """A launcher keeps its tuning result beside its source, whose path may be that of another job's folder."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    if filename := static.kernel.filename:
+        static.kernel.filename = str(Path(cache_dir(), *Path(filename).parts[-2:]))
 
 
 def _keys_of(static: Any) -> set[str]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..cache.node import Entry
 from ..phases import FIRST_USE, Phases
+from . import misses
 from .workshop import Workshop
 
 
@@ -36,27 +37,27 @@ def muted() -> Iterator[None]:
         _thread.muted = previous
 
 
-def note_kernel(shop: Workshop, entry: Entry | None) -> None:
+def note_kernel(shop: Workshop, key: str, entry: Entry | None) -> str:
+    """For a kernel that has no entry, gives the reason."""
     source, _thread.source = _thread.source, None
     if source is None or _thread.muted:
-        return
+        return misses.CANDIDATE if _thread.muted else ""
     with shop.faults.shield("explaining a compile", "the report leaves it out"):
         # Inductor's kernels are reported as their graph.
-        if not str(source.fn.__module__).startswith("torch._inductor"):
-            is_new = entry is None or shop.supply.is_from_this_job(entry)
-            note(shop, f"kernel {source.name}", _arguments(source), is_new=is_new, speak=entry is None)
+        if str(source.fn.__module__).startswith("torch._inductor"):
+            return misses.GENERATED
+        is_new, arguments = entry is None or shop.supply.is_from_this_job(entry), _arguments(source)
+        note(shop, f"kernel {source.name}", arguments, is_new=is_new, speak=entry is None)
+        if entry is None:
+            return misses.explain(shop.supply.cache.root, key, source, arguments)
+    return ""
 
 
 def note(shop: Workshop, name: str, arguments: dict[str, str], *, is_new: bool, speak: bool) -> None:
     before, shop.history[name] = shop.history.get(name), arguments
     if not is_new:
         return
-    if before is None:
-        cause = FIRST_USE
-    else:
-        changed = (name for name in before | arguments if before.get(name) != arguments.get(name))
-        changes = (f"{name} changed from {before.get(name)} to {arguments.get(name)}" for name in changed)
-        cause = ", ".join(changes) or "its launch options changed"
+    cause = FIRST_USE if before is None else misses.changes(before, arguments) or "its launch options changed"
     shop.phases.note(name, cause, speak=speak)
 
 

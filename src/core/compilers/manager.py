@@ -13,10 +13,11 @@ from typing import Any
 
 from triton.runtime.cache import CacheManager, FileCacheManager
 
+from ..cache.entry import without_cost
 from ..cache.node import Entry
 from ..log import printable
 from ..supply import Build, Item, Kind
-from . import ir, late, workshop
+from . import ir, late, misses, workshop
 from .workshop import Workshop
 
 PATH = f"{__name__}:Manager"
@@ -116,10 +117,12 @@ class Manager(CacheManager):  # type: ignore[misc]
             return None
         if _thread.granted and _thread.granted.item == item:
             self._is_candidate = True
-            entry = self._begin(_thread.granted, filename)
+            entry, why = self._begin(_thread.granted, filename), misses.CANDIDATE
         else:
             entry = self._obtain(item, filename)
-            late.note_kernel(self._shop, entry)
+            why = late.note_kernel(self._shop, self.key, entry)
+        if self._build:
+            self._build.why = self._build.why or why
         return entry.paths() if entry else None
 
     def put_group(self, filename: str, group: dict[str, str]) -> None:
@@ -204,7 +207,7 @@ class Manager(CacheManager):  # type: ignore[misc]
             return
         with self._shop.faults.shield("writing to the configured cache manager", "it will miss this kernel"):
             theirs = self._fallback()
-            paths = {file: theirs.put(data, file, binary=True) for file, data in entry.files.items()}
+            paths = {file: theirs.put(data, file, binary=True) for file, data in without_cost(entry.files).items()}
             if self._is_group:
                 theirs.put_group(filename, paths)
 

@@ -7,6 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ..archiving.reader import Reader
+from ..archiving.site import Site
+from ..cache.usage import Usage
 from ..exchange.claims import Claims
 from ..faults import Faults
 from ..handoff import Handoff
@@ -44,6 +47,8 @@ class Workshop:
         self.users_manager: Any = users_manager or _load(handoff.users_value(MANAGER_VARIABLE))
         # A user's own cache is read by stock processes too, which expect whole entries.
         self.keeps_ir = self.settings.keep_ir or self.users_manager is not None or not ir.can_rebuild()
+        self.site = Site(handoff, faults, tally) if handoff.archive else None
+        self.archive = Reader(self.site, Path(handoff.run), peers) if self.site else None
         self.supply = Supply(
             Path(handoff.root),
             Path(handoff.run),
@@ -53,6 +58,9 @@ class Workshop:
             wait_timeout_s=wait_timeout_s,
             for_peers=lambda files: files if self.keeps_ir else ir.without_ir(files),
             since=handoff.since,
+            archive=self.archive.read if self.archive else None,
+            usage=Usage(Path(handoff.root).parent, Path(handoff.run)),
+            has_other_writers=self.users_manager is not None,
         )
         self.pool = CompilePool(threads, tally)
         self.provisional: list[Callable[[], None]] | None = None  # While scouting: how to take each choice back.
@@ -107,7 +115,7 @@ def _for_worker(handoff: Handoff, faults: Faults) -> Workshop:
             for stale in connected.values():
                 stale.link.close()
             connected.clear()
-            connected[key] = worker_pass.connect(handoff.stack, settings.leader_grace_s)
+            connected[key] = worker_pass.connect(handoff.stack, settings.leader_grace_s, settings.store_bytes)
             atexit.register(connected[key].link.close)
         return None if connected[key].link.lost else connected[key]
 

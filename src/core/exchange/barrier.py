@@ -11,7 +11,7 @@ from urllib.parse import quote
 from ..log import log
 from .attempt import sign_in
 from .claims import NOTICE_S
-from .link import Keys, Link, polls
+from .link import Keys, Link
 
 ABSENT_S = 5.0
 _ALL_LEFT = "ok"
@@ -39,7 +39,7 @@ class Visit:
         self._link.call(partial(self._sign, roster="left", amount=_LEFT))
         started = changed = time.monotonic()
         seen, noticed = None, False
-        for now in polls():
+        for now in self._link.polls():
             verdict, count = self._link.call(self._look)
             left, entered = divmod(count, _LEFT)
             if count != seen:

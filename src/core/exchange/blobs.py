@@ -1,4 +1,4 @@
-"""Payloads in the store, in chunks and named by their content."""
+"""Payloads in the store, in chunks. A `tag` keeps two uploads of the same bytes apart, so that one can be removed."""
 
 import hashlib
 from functools import partial
@@ -15,18 +15,23 @@ def digest_of(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def upload(link: Link, data: bytes) -> None:
+def upload(link: Link, data: bytes, tag: str = "") -> None:
     digest = digest_of(data)
     for start in range(0, len(data), CHUNK_BYTES):
-        link.call(partial(Keys.set, key=f"blob/{digest}/{start}", value=data[start : start + CHUNK_BYTES]))
+        link.call(partial(Keys.set, key=f"blob/{digest}{tag}/{start}", value=data[start : start + CHUNK_BYTES]))
 
 
-def download(link: Link, digest: str, size: int) -> bytes:
+def remove(keys: Keys, digest: str, size: int, tag: str) -> None:
+    for start in range(0, min(size, MAX_BYTES), CHUNK_BYTES):
+        keys.delete(f"blob/{digest}{tag}/{start}")
+
+
+def download(link: Link, digest: str, size: int, tag: str = "") -> bytes:
     if not 0 <= size <= MAX_BYTES:
         raise DamagedEntryError(f"a payload of {size} bytes is past the limit of {MAX_BYTES}")
     chunks = []
     for start in range(0, size, CHUNK_BYTES):
-        chunks.append(link.call(partial(Keys.read, key=f"blob/{digest}/{start}")) or b"")
+        chunks.append(link.call(partial(Keys.read, key=f"blob/{digest}{tag}/{start}")) or b"")
         if len(chunks[-1]) != min(CHUNK_BYTES, size - start):
             break
     if digest_of(data := b"".join(chunks)) != digest:

@@ -12,11 +12,15 @@ from functools import partial
 
 from ..log import log, printable
 from . import blobs, shelves
-from .link import Keys, Link, polls
+from .budget import Budget, Roll
+from .link import Keys, Link
 from .records import UPLOADING, Record, State
 
 NOTICE_S = 5.0
+MOST_HELPERS = 64
+DEFAULT_STORE_BYTES = 512 << 20
 _SUSPECT_WAIT_S = 0.5
+_RELEASED = str(Record())
 
 
 @dataclass
@@ -44,7 +48,16 @@ class Patience:
 
 
 class Claims:
-    def __init__(self, link: Link, *, attempt: int, stack: str, own_node: Record, patience: Patience) -> None:
+    def __init__(
+        self,
+        link: Link,
+        *,
+        attempt: int,
+        stack: str,
+        own_node: Record,
+        patience: Patience,
+        store_bytes: int = DEFAULT_STORE_BYTES,
+    ) -> None:
         self.link = link
         self.attempt = attempt
         self.lists = shelves.Lists(f"{attempt}/lists/{stack}")
@@ -53,22 +66,46 @@ class Claims:
         self._own_node = own_node
         self._patience = patience
         self._suspects: set[object] = set()
+        self._budget = Budget(store_bytes)
+        self._roll = Roll()
+        self._joined_at = time.time()
 
     def find(self, name: str, label: str) -> Record | None:
         """The publication, if there is one or a warm node can make one. Never waits for a build."""
         outcome = self._wait(name, label, before_claim=None)
         return outcome if isinstance(outcome, Record) else None
 
-    def acquire(self, name: str, label: str, before_claim: Callable[[], object] = lambda: None) -> Record | Lease:
-        """Wait for the publication, or for this process's turn to build."""
-        outcome = self._wait(name, label, before_claim)
-        assert outcome is not None
-        return outcome
+    def acquire(
+        self,
+        name: str,
+        label: str,
+        before_claim: Callable[[], object] = lambda: None,
+        arrived: Callable[[], bool] = lambda: False,
+    ) -> Record | Lease | None:
+        """Wait for the publication, or for this process's turn to build. Gives `None` if `arrived` comes true first."""
+        return self._wait(name, label, before_claim, arrived)
 
     def try_acquire(self, name: str) -> Lease | None:
         """Claim an entry that no one has or is building, with no grace for rank 0."""
         text, record = self.link.call(partial(self._look, name=name))
         return self._claim(name, text) if record.state is State.OPEN else None
+
+    def reserve(self, name: str) -> Lease | None:
+        """Claim an entry that no one has asked for yet, to look for it elsewhere. `find` waits for that."""
+        return self._claim(name, "", UPLOADING)
+
+    def enlist(self, name: str) -> bool:
+        """Whether this rank is among the first to come to a piece of work. More would only ask for what is taken."""
+        if self.link.seat.world_size <= MOST_HELPERS:
+            return True
+        return self.link.call(partial(Keys.add, key=f"{self._key(name)}/helpers", amount=1)) <= MOST_HELPERS
+
+    def new_names(self) -> list[str]:
+        """The entries that any rank of this stack has begun to use since the last call."""
+        names = []
+        while keys := self.link.call(self._roll.news):
+            names += [key.removeprefix(self._key("")) for key in keys if key.startswith(self._key(""))]
+        return names
 
     def under_way(self, names: Sequence[str]) -> list[bool]:
         """For each entry, whether it is still to be built."""
@@ -77,18 +114,25 @@ class Claims:
 
     def publish(self, name: str, data: bytes) -> Record:
         """Publish a result. Gives the publication that stands, which is another's if that came first."""
-        ours = Record(State.DONE, self._rank, self.attempt, blobs.digest_of(data), len(data))
+        ours = Record(State.DONE, self._rank, self.attempt, blobs.digest_of(data), len(data), _nonce())
         key = self._key(name)
         text = self.link.call(partial(Keys.peek, key=key))
-        if Record.parse(text, self.attempt).state is not State.DONE:
-            blobs.upload(self.link, data)
-        while (record := Record.parse(text, self.attempt)).state is not State.DONE:
-            text = self.link.call(partial(Keys.swap, key=key, old=text, new=str(ours)))
+        if (record := Record.parse(text, self.attempt)).state is not State.DONE:
+            if len(data) > self._budget.largest_payload:
+                refusal = Record(State.FAILED, self._rank, self.attempt, note="it is too large for store_limit_mb")
+                self.link.call(partial(self._change, key=key, old=text, new=str(refusal)))
+                return ours
+            blobs.upload(self.link, data, ours.note)
+            record = self.link.call(partial(self._conclude, key=key, text=text, ours=ours))
         self._suspects.discard(record.rank)
         return record
 
     def download(self, record: Record) -> bytes:
-        return blobs.download(self.link, record.token, record.number)
+        return blobs.download(self.link, record.token, record.number, record.note)
+
+    def stands(self, name: str, publication: Record) -> bool:
+        """False once the budget has taken the payload back."""
+        return self.link.call(partial(Keys.peek, key=self._key(name))) == str(publication)
 
     def renew(self, lease: Lease) -> None:
         """Tell waiters of progress."""
@@ -103,11 +147,15 @@ class Claims:
             self._amend(lease, Record(State.FAILED, self._rank, self.attempt, note=error) if error else Record())
             lease.record = None
 
-    def offer(self, name: str) -> None:
+    def offer(self, name: str, written_at: float = 0.0) -> None:
         """Say that this node has an entry, and upload it if a peer is building it. Does not wait."""
+        # What reached the node after we joined came through the store, unless another job shares the cache.
+        if written_at > self._joined_at and self._rank not in (0, self._own_node.rank):
+            return
 
         def post(keys: Keys) -> None:
-            record = Record.parse(keys.swap(self._key(name), "", str(self._own_node)), self.attempt)
+            offer = str(replace(self._own_node, note=_nonce()))
+            record = Record.parse(self._change(keys, self._key(name), "", offer), self.attempt)
             if record.state is State.CLAIMED and record.number != UPLOADING:
                 shelves.ask(keys, self._own_node.token, name)
 
@@ -115,12 +163,22 @@ class Claims:
 
     def decline(self, name: str, offer: Record) -> None:
         """Answer a request for an entry that the node no longer has, so that the waiters claim it."""
-        self.release(Lease(name, replace(offer, state=State.CLAIMED, number=UPLOADING)))
+        text = self.link.call(partial(Keys.peek, key=self._key(name)))
+        if (claim := Record.parse(text, self.attempt)).state is State.CLAIMED and claim.token == offer.token:
+            self.release(Lease(name, claim))
 
-    def _wait(self, name: str, label: str, before_claim: Callable[[], object] | None) -> Record | Lease | None:
+    def _wait(
+        self,
+        name: str,
+        label: str,
+        before_claim: Callable[[], object] | None,
+        arrived: Callable[[], bool] = lambda: False,
+    ) -> Record | Lease | None:
         started = progressed = time.monotonic()
         seen, noticed = None, False
-        for now in polls():
+        for now in self.link.polls(arrived):
+            if arrived():
+                return None
             text, record = self.link.call(partial(self._look, name=name))
             if text != seen:
                 seen, progressed = text, now
@@ -153,20 +211,36 @@ class Claims:
         record = Record.parse(text, self.attempt)
         # The node's own entry is missing or damaged, or the caller would not be here.
         excluded = self._suspects | {self._own_node.token}
-        if record.state is State.OPEN and text != str(Record()):
+        if record.state is State.OPEN and text != _RELEASED:
             record = self.lists.holder(keys, name, excluded) or record
         elif record.state is State.OFFERED and record.rank in self._suspects:
             record = Record()
         return text, record
 
     def _request(self, keys: Keys, name: str, text: str, offer: Record) -> None:
-        key, claim = self._key(name), str(replace(offer, state=State.CLAIMED, number=UPLOADING))
-        if keys.swap(key, text, claim) == claim and not shelves.ask(keys, offer.token, name):
-            keys.swap(key, claim, str(Record()))
+        # The note tells apart the ranks that ask at once, so that only one of them posts the request.
+        key, claim = self._key(name), str(replace(offer, state=State.CLAIMED, number=UPLOADING, note=_nonce()))
+        if self._change(keys, key, text, claim) == claim and not shelves.ask(keys, offer.token, name):
+            keys.swap(key, claim, _RELEASED)
 
-    def _claim(self, name: str, text: str) -> Lease | None:
-        record = Record(State.CLAIMED, self._rank, self.attempt, uuid.uuid4().hex)
-        standing = self.link.call(partial(Keys.swap, key=self._key(name), old=text, new=str(record)))
+    def _change(self, keys: Keys, key: str, old: str, new: str) -> str:
+        standing = keys.swap(key, old, new)
+        if not old and standing == new:
+            self._budget.add_record(keys, key)
+        return standing
+
+    def _conclude(self, keys: Keys, key: str, text: str, ours: Record) -> Record:
+        while (record := Record.parse(text, self.attempt)).state is not State.DONE:
+            text = self._change(keys, key, text, str(ours))
+        if record == ours:
+            self._budget.add_payload(keys, key, ours, self._own_node)
+        else:
+            blobs.remove(keys, ours.token, ours.number, ours.note)
+        return record
+
+    def _claim(self, name: str, text: str, number: int = 0) -> Lease | None:
+        record = Record(State.CLAIMED, self._rank, self.attempt, uuid.uuid4().hex, number)
+        standing = self.link.call(partial(self._change, key=self._key(name), old=text, new=str(record)))
         return Lease(name, record, renewed_at=time.monotonic()) if standing == str(record) else None
 
     def _amend(self, lease: Lease, record: Record) -> None:
@@ -197,8 +271,12 @@ class Claims:
 
     def _give_notice(self, name: str, label: str, claim: Record, waited_s: float) -> None:
         """Only the first waiter speaks, or a thousand ranks would print a thousand lines."""
-        if self.link.call(partial(Keys.add, key=f"{self.attempt}/notice/{name}", amount=1)) == 1:
+        if self.link.call(partial(Keys.add, key=f"{self._key(name)}/notice", amount=1)) == 1:
             log.info("rank %d has waited %.0f s for %s from rank %d", self._rank, waited_s, label, claim.rank)
 
     def _key(self, name: str) -> str:
         return f"entry/{self._stack}/{name}"
+
+
+def _nonce() -> str:
+    return uuid.uuid4().hex[:8]

@@ -1,6 +1,7 @@
 """Our own client of the job's `TCPStore`, on which no call can outlast its deadline."""
 
 import queue
+import random
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -18,6 +19,9 @@ PROTOCOL = 1
 _PREFIX = f"compile_once/{PROTOCOL}"
 _T = TypeVar("_T")
 _ABSENT = "\x01"
+POLLS_PER_S = 4000  # For all ranks together. The store has one thread, which NCCL's monitor needs too.
+_GLANCE_S = 0.05
+_dice = random.SystemRandom()  # The program's own stream is not ours to draw from.
 
 
 @dataclass(frozen=True)
@@ -110,6 +114,15 @@ class Link:
 
     def call(self, action: Callable[[Keys], _T]) -> _T:
         return self.result(self.submit(action))
+
+    def polls(self, wake: Callable[[], bool] = lambda: False) -> Iterator[float]:
+        """Like `polls()`, but so seldom in a large job that the store's load stays the same. `wake` ends a pause."""
+        pace_s = min(self.seat.world_size / POLLS_PER_S, self.timeout_s / 4) if self.seat.rank else 0.0
+        for now in polls():
+            yield now
+            until = time.monotonic() + pace_s * _dice.uniform(0.5, 1.5)
+            while (left_s := until - time.monotonic()) > 0 and not wake():
+                time.sleep(min(left_s, _GLANCE_S))
 
     def close(self) -> None:
         """Finish what is queued, and disconnect."""

@@ -2,9 +2,11 @@
 
 ::
 
-    OPEN ──claim──▶ CLAIMED ──publish──▶ DONE        DONE is final, and holds across attempts;
+    OPEN ──claim──▶ CLAIMED ──publish──▶ DONE        DONE holds across attempts;
       │               ▲  └───fail─────▶ FAILED       any other state of an earlier attempt counts as OPEN.
       └──offer──▶ OFFERED (a request claims it on behalf of the warm node)
+
+Only the budget ends DONE, by turning it into OFFERED or deleting it.
 """
 
 import json
@@ -27,7 +29,7 @@ class Record:
     attempt: int = -1
     token: str = ""  # CLAIMED: the lease. OFFERED, and CLAIMED by request: the mailbox. DONE: the payload's digest.
     number: int = 0  # CLAIMED: a count of progress, or UPLOADING. DONE: the payload's size.
-    note: str = ""  # FAILED: the error.
+    note: str = ""  # FAILED: the error. Otherwise a nonce, by which a writer knows its own change.
 
     def __str__(self) -> str:
         return json.dumps(astuple(self))

@@ -1,0 +1,178 @@
+"""The few operations that an archive needs, on a folder or on anything that fsspec can reach."""
+
+import contextlib
+import os
+import re
+import shutil
+import stat
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+DRAFT = ".draft"
+_STAMP = ".used"
+
+
+@dataclass(frozen=True)
+class Listed:
+    name: str
+    size: int
+    used_at: float
+    is_folder: bool = False
+    is_trusted: bool = True
+
+
+class Storage(ABC):
+    """Paths are relative to the archive. A missing folder lists as empty, and removing a missing file is no error."""
+
+    @abstractmethod
+    def list(self, folder: str) -> list[Listed]: ...
+
+    @abstractmethod
+    def read(self, path: str, start: int, end: int) -> bytes: ...
+
+    @abstractmethod
+    def put(self, source: Path, path: str, *, stamped: bool = False) -> None:
+        """With `stamped`, a later `stamp` adds no file."""
+
+    @abstractmethod
+    def stamp(self, path: str) -> None:
+        """Record a use, which leaves the file's content as it is."""
+
+    @abstractmethod
+    def remove(self, path: str) -> None: ...
+
+    def remove_folder(self, folder: str) -> None:  # noqa: B027
+        """If it is empty."""
+
+
+def open_storage(location: str, *, trust_others: bool = False, private: bool = False) -> Storage:
+    """With `private`, folders are made for this user alone."""
+    return _Url(location) if is_url(location) else _Folder(Path(location), trust_others, private)
+
+
+def is_url(location: str) -> bool:
+    return bool(re.match(r"([\w+-]+::)*[\w+-]+://", location))
+
+
+def without_password(location: str) -> str:
+    return re.sub(r"(://[^/:@]*):[^/]*@", r"\1:***@", location)
+
+
+class _Folder(Storage):
+    def __init__(self, root: Path, trust_others: bool, private: bool) -> None:
+        self._root, self._trust_others, self._private = root, trust_others, private
+
+    def list(self, folder: str) -> list[Listed]:
+        found = []
+        with contextlib.suppress(FileNotFoundError), os.scandir(self._root / folder) as listing:
+            for item in listing:
+                # On NFS a file that another node has just removed is stale, not missing.
+                with contextlib.suppress(OSError):
+                    status = item.stat(follow_symlinks=False)
+                    if (is_folder := stat.S_ISDIR(status.st_mode)) or stat.S_ISREG(status.st_mode):
+                        found.append(
+                            Listed(item.name, status.st_size, status.st_mtime, is_folder, self._trusts(status))
+                        )
+        return found
+
+    def read(self, path: str, start: int, end: int) -> bytes:
+        with open(os.open(self._root / path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+            if not self._trusts(os.fstat(file.fileno())):  # It may have been swapped since it was listed.
+                raise PermissionError(f"another user could have written {path}")
+            file.seek(start)
+            return file.read(end - start)
+
+    def put(self, source: Path, path: str, *, stamped: bool = False) -> None:
+        if self._private:
+            self._root.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        target = self._root / path
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = target.with_name(target.name + DRAFT)
+        try:
+            # Whatever the umask, no one else may write it, or we would not load it ourselves.
+            descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
+            with open(descriptor, "wb") as file, source.open("rb") as content:
+                shutil.copyfileobj(content, file)
+            draft.rename(target)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+            raise
+
+    def stamp(self, path: str) -> None:
+        with contextlib.suppress(OSError):  # It is another user's, or on a read-only mount.
+            os.utime(self._root / path)
+
+    def remove(self, path: str) -> None:
+        (self._root / path).unlink(missing_ok=True)
+
+    def remove_folder(self, folder: str) -> None:
+        with contextlib.suppress(OSError):
+            (self._root / folder).rmdir()
+
+    def _trusts(self, status: os.stat_result) -> bool:
+        return self._trust_others or (status.st_uid in (0, os.geteuid()) and not status.st_mode & 0o022)
+
+
+class _Url(Storage):
+    """An object has no time of last use, so an empty one beside it is written again instead."""
+
+    def __init__(self, url: str) -> None:
+        import fsspec
+
+        self._files: Any
+        self._files, root = fsspec.core.url_to_fs(url, skip_instance_cache=True, use_listings_cache=False)
+        self._root: str = root.rstrip("/")
+
+    def list(self, folder: str) -> list[Listed]:
+        details = {details["name"].rstrip("/").rpartition("/")[2]: details for details in self._details(folder)}
+        found = []
+        for name, each in details.items():
+            if each["type"] == "directory":
+                found.append(Listed(name, 0, 0.0, is_folder=True))
+            elif not name.endswith(_STAMP):
+                used_at = max(self._modified(each), self._modified(details.get(name + _STAMP, each)))
+                found.append(Listed(name, each["size"], used_at))
+            elif (stamped := name.removesuffix(_STAMP)) not in details:  # Left by a use that crossed a removal.
+                found.append(Listed(stamped + DRAFT, 0, self._modified(each)))
+        return found
+
+    def read(self, path: str, start: int, end: int) -> bytes:
+        return bytes(self._files.cat_file(f"{self._root}/{path}", start=start, end=end))
+
+    def put(self, source: Path, path: str, *, stamped: bool = False) -> None:
+        # Object stores, which are the asynchronous ones, have no folders, and would create a misspelt bucket.
+        if not self._files.async_impl:
+            self._files.makedirs(f"{self._root}/{path}".rpartition("/")[0], exist_ok=True)
+        self._files.put_file(str(source), f"{self._root}/{path}")
+        if stamped:
+            self.stamp(path)
+
+    def stamp(self, path: str) -> None:
+        with contextlib.suppress(PermissionError):  # Keys that may only read.
+            self._files.pipe_file(f"{self._root}/{path}{_STAMP}", b"")
+
+    def remove(self, path: str) -> None:
+        for name in (path, path.removesuffix(DRAFT) + _STAMP):
+            with contextlib.suppress(FileNotFoundError):
+                self._files.rm_file(f"{self._root}/{name}")
+
+    def remove_folder(self, folder: str) -> None:
+        if not self._files.async_impl:
+            with contextlib.suppress(OSError):
+                self._files.rmdir(f"{self._root}/{folder}")
+
+    def _details(self, folder: str) -> Iterator[dict[str, Any]]:
+        with contextlib.suppress(FileNotFoundError):
+            yield from self._files.ls(f"{self._root}/{folder}", detail=True)
+
+    def _modified(self, details: dict[str, Any]) -> float:
+        """Each file system has its own word for it. Asking by file would cost a request each."""
+        for key in ("mtime", "LastModified", "last_modified", "created"):
+            if isinstance(time := details.get(key), datetime | int | float):
+                return time.timestamp() if isinstance(time, datetime) else time
+        return float(self._files.modified(details["name"]).timestamp())

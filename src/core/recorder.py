@@ -1,0 +1,50 @@
+"""Brings the ranks' timelines to rank 0, and saves them with the report in `report_file`."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+from .exchange.session import Session
+from .faults import Faults
+from .log import describe, log
+from .report import Report
+from .saved_report import SavedReport
+from .tally import Tally
+from .timeline import Event
+
+MOST_RANKS_IN_FULL = 128  # Of later ranks only the builds are kept, since all of this passes through the store.
+
+# A program may activate several times, as for `fit` and then `test`, and its file covers them all.
+_saved: dict[Path, SavedReport] = {}
+
+
+class Recorder:
+    def __init__(self, path: Path, tally: Tally, faults: Faults) -> None:
+        self._path, self._tally, self._faults = path, tally, faults
+        self._earlier = _saved.get(path, SavedReport(Report({}), {}))
+        self._posted = 0
+        self._fetched: dict[str, dict[int, list[Event]]] = {}
+
+    def post(self, session: Session | None) -> None:
+        if session and session.seat.rank:
+            events = self._tally.events()[self._posted :]
+            self._posted += len(events)
+            if session.seat.rank >= MOST_RANKS_IN_FULL:
+                events = [event for event in events if event.what in ("compiled", "launchers", "tuned")]
+            session.post_events([asdict(event) for event in events])
+
+    def fetch(self, session: Session | None) -> None:
+        with self._faults.shield("reading the ranks' timelines", "the saved report lacks some", report_loss=False):
+            if session and session.seat.rank == 0:
+                found = self._fetched[f"{session.seat}/{session.prefix}"] = {}
+                for rank in range(1, session.seat.world_size):
+                    found[rank] = [Event(**fields) for fields in session.events_of(rank)]
+
+    def save(self, report: Report) -> None:
+        events = {rank: [e for found in self._fetched.values() for e in found.get(rank, ())] for rank in report.ranks}
+        _saved[self._path] = self._earlier.followed_by(SavedReport(report, events | {0: self._tally.events()}))
+        try:
+            _saved[self._path].write(self._path)
+        except OSError as error:
+            log.warning(
+                "the report cannot be saved as %s (%s): set report_file to another", self._path, describe(error)
+            )

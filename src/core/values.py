@@ -1,0 +1,89 @@
+"""Reads the value of a setting as a person may type it. Each function raises `ValueError(<what was expected>)`."""
+
+import math
+import numbers
+import os
+import re
+
+MAX_SECONDS = 7 * 24 * 3600
+MAX_SIZE = 1_000_000
+OFF = "off"
+
+_WORDS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+
+
+def as_flag(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in _WORDS:
+        raise ValueError("true or false (also 1/0, yes/no, on/off)")
+    return _WORDS[word]
+
+
+def _number(value: object) -> float:
+    try:
+        return float(str(value)) if isinstance(value, str | numbers.Real) and not isinstance(value, bool) else math.nan
+    except ValueError:
+        return math.nan
+
+
+def as_seconds(value: object) -> float:
+    if not 0 <= (seconds := _number(value)) <= MAX_SECONDS:
+        raise ValueError(f"a number of seconds from 0 to {MAX_SECONDS}, with no unit, such as 90 or 0.5")
+    return seconds
+
+
+def as_timeout(value: object) -> float:
+    if not (seconds := as_seconds(value)):
+        raise ValueError("a number of seconds above 0, such as 90: a wait cannot be made endless or skipped")
+    return seconds
+
+
+def as_size(value: object) -> float:
+    if not 0 < (size := _number(value)) <= MAX_SIZE:
+        raise ValueError(f"a number above 0 and up to {MAX_SIZE}, with no unit, such as 50 or 0.5")
+    return size
+
+
+def as_archive(value: object) -> str:
+    text = str(value).strip()
+    if _WORDS.get(text.lower()) is False or text.lower() == "none":
+        return OFF
+    if isinstance(value, str) and (url := re.match(r"((?:[\w+-]+::)*[\w+-]+)://(.*)", text, re.DOTALL)):
+        if url[1].lower() in ("file", "local"):
+            return as_folder(url[2])
+        import fsspec
+
+        for protocol in set(url[1].split("::")) - {*fsspec.available_protocols(), *fsspec.registry}:
+            raise ValueError(f"a URL that fsspec knows, such as s3://bucket/kernels, but it has no {protocol!r}")
+        if not url[2].strip("/") or not text.isprintable():
+            raise ValueError("a URL with a place in it, such as s3://bucket/kernels")
+        return _expanded(text).rstrip("/")
+    # pathlib folds the two slashes of a URL into one.
+    if not isinstance(value, str | os.PathLike) or text.lower() in _WORDS or re.match(r"[\w+-]{2,}:/", text):
+        raise ValueError("a folder such as /shared/kernels, a string such as 's3://bucket/kernels', or off")
+    return as_folder(value)
+
+
+def as_file(value: object) -> str:
+    if not isinstance(value, str | os.PathLike) or "://" in str(value) or str(value).strip()[-1:] in ("", "/"):
+        raise ValueError("the path of a file, such as report.json")
+    if os.path.isdir(path := as_folder(value)):
+        raise ValueError("the path of a file, such as report.json, not of a folder")
+    return path
+
+
+def _expanded(text: str) -> str:
+    text = os.path.expandvars(text)
+    if unset := re.search(r"\$\{?[A-Za-z_]\w*\}?", text):
+        raise ValueError(f"a path whose variables are all set, but {unset.group()} is not")
+    return text
+
+
+def as_folder(value: object) -> str:
+    text = os.fspath(value) if isinstance(value, str | os.PathLike) else None
+    if not isinstance(text, str) or not text.strip() or "\0" in text:
+        raise ValueError("the path of a folder, such as /local/scratch/kernels")
+    path = os.path.expanduser(_expanded(text.strip()))
+    if re.match(r"\w+://", path):
+        raise ValueError("a folder on this node, such as /local/scratch/kernels, not a URL")
+    return os.path.abspath(path)
