@@ -1,13 +1,17 @@
 """The manual's examples run, and its tables match their sources."""
 
 import re
+import shlex
+import subprocess
 import sys
 
 import pytest
 import torch
 import yaml
 
+from compile_once.cli.main import make_parser
 from compile_once.core import settings
+from compile_once.core.diagnosis import causes
 from compile_once.core.report import COUNTS
 from rig import training
 from rig.programs import EXAMPLES, ROOT
@@ -15,12 +19,16 @@ from rig.stack import needs_composer
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
+FALLBACK = ROOT / "docs/fallback.md"
 
-def blocks(language):
-    for page in PAGES:
+
+def blocks(language, pages=PAGES):
+    found = []
+    for page in pages:
         for number, code in enumerate(re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)):
             mark = needs_composer if "from composer" in code else pytest.mark.any_stack
-            yield pytest.param(code, id=f"{page.stem}-{number}", marks=mark)
+            found.append(pytest.param(code, id=f"{page.stem}-{number}", marks=mark))
+    return found
 
 
 def names_for(code, rank):
@@ -46,7 +54,7 @@ def names_for(code, rank):
     }
 
 
-@pytest.mark.parametrize("code", blocks("python"))
+@pytest.mark.parametrize("code", blocks("python", [page for page in PAGES if page != FALLBACK]))
 def test_python_examples_share_their_kernels(cluster, code):
     def scenario(rank):
         rank.export_variables()
@@ -57,14 +65,53 @@ def test_python_examples_share_their_kernels(cluster, code):
     assert not outcome.warnings
 
 
+@pytest.mark.parametrize("code", blocks("python", [FALLBACK]))
+def test_the_fallback_example_falls_back_with_the_note_that_the_manual_shows(cluster, code):
+    def scenario(rank):
+        from attention_fallback import inputs, triton_attention
+
+        rank.init_group()
+        names = dict(zip("qkv", inputs(torch.device("cpu")), strict=True), triton_attention=triton_attention)
+        exec(code, names)
+        rank.meet("done")
+        return names["attention"].__name__
+
+    outcome = cluster.run(scenario, ranks=2)
+    assert outcome.values == ["scaled_dot_product_attention"] * 2
+    shown = re.findall(r"^  (?:Likely cause|Cure|Config|Needs|GPU has):.*", (ROOT / "docs/errors.md").read_text(), re.M)
+    assert len(shown) == 5 and all(line in outcome.log for line in shown)
+
+
+@pytest.mark.any_stack
+def test_shell_examples_parse_and_so_do_their_commands():
+    job = list(yaml.safe_load_all((EXAMPLES / "kubernetes.yaml").read_text()))[-1]
+    scripts = [block.values[0] for block in blocks("sh")] + job["spec"]["template"]["spec"]["containers"][0]["args"]
+    assert (EXAMPLES / "slurm.sh").read_text() in scripts
+    subprocess.run(["bash", "-n"], input="\n".join(scripts), text=True, check=True)
+    commands = re.findall(r"(?:^compile-once|srun compile-once|-m compile_once) (.*)", "\n".join(scripts), re.MULTILINE)
+    assert commands
+    for command in commands:
+        assert make_parser().parse_args(shlex.split(command, comments=True)).handler
+
+
+@pytest.mark.any_stack
+def test_the_look_up_has_every_error_that_a_note_knows_and_only_warnings_that_exist():
+    others, _, ours = (ROOT / "docs/errors.md").read_text().partition("## The library's own warnings")
+    assert all(re.search(pattern, others) for pattern in causes.BY_TEXT)
+    source = "".join(file.read_text() for file in (ROOT / "src").rglob("*.py"))
+    quoted = re.findall(r"`([^`]+)`", "".join(re.findall(r"^\| (.*?) \|", ours, re.MULTILINE)))
+    assert quoted and not [text for text in quoted if text not in source]
+
+
 @pytest.mark.parametrize("code", blocks("yaml"))
-def test_yaml_examples_are_parts_of_files_that_are_run(code):
+def test_yaml_examples_are_parts_of_the_example_files(code):
     def is_part(part, whole):
         if isinstance(part, dict) and isinstance(whole, dict):
             return all(is_part(value, whole.get(key)) for key, value in part.items())
         return part == whole
 
-    assert any(is_part(yaml.safe_load(code), yaml.safe_load(file.read_text())) for file in EXAMPLES.glob("*.yaml"))
+    documents = (whole for file in EXAMPLES.glob("*.yaml") for whole in yaml.safe_load_all(file.read_text()))
+    assert any(is_part(yaml.safe_load(code), whole) for whole in documents)
 
 
 @pytest.mark.any_stack
@@ -96,4 +143,4 @@ def test_links_lead_somewhere(page):
         assert target.exists()
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [title.lower().replace(" ", "-") for title in titles]
+            assert anchor in [title.lower().replace(" ", "-").replace("`", "") for title in titles]

@@ -165,6 +165,30 @@ def test_inductors_kernels_are_explained_and_cost_nothing_after_their_first_laun
 
 
 @pytest.mark.any_stack
+def test_one_of_inductors_candidates_that_fails_to_launch_is_dropped(cluster):
+    def scenario(rank):
+        inductor.install(rank)
+        from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+        def bench(tuner, launcher, *args, **kwargs):
+            launcher(*args, **kwargs, stream=0)
+            return 1.0
+
+        def effect(*_):
+            if len(rank.gpu.launches) == 1:
+                raise RuntimeError("Triton Error [CUDA]: invalid argument")
+
+        CachingAutotuner.bench, rank.gpu.effect = bench, effect
+        with compile_once.activate():
+            torch.compile(lambda x: x.exp())(torch.ones(8, 2048))
+        return [vars(launch) for launch in rank.gpu.launches]
+
+    outcome = cluster.run(scenario, env={"TORCHINDUCTOR_COMPILE_THREADS": "1"})
+    failed, timed, real = outcome[0]
+    assert real == timed != failed and "1 of the 2 autotune candidates of triton_" in outcome.log
+
+
+@pytest.mark.any_stack
 def test_the_note_comes_back_from_inductors_workers(cluster):
     def scenario(rank):
         (ptxas := rank.run / "ptxas").write_text(

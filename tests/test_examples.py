@@ -1,5 +1,6 @@
 """The examples, the demo and the benchmark, run as their users run them."""
 
+import importlib
 import re
 import shutil
 import site
@@ -58,6 +59,16 @@ def test_lightning_under_torchrun_from_a_yaml_entry(cluster):
     (logs,) = cluster.folder.glob("lightning_logs/*")
     assert "compile_once/compiled" in (logs / "metrics.csv").read_text()
     assert "warmup: true" in (logs / "config.yaml").read_text()
+
+
+@pytest.mark.any_stack
+def test_the_attention_falls_back(cluster):
+    outcome = cluster.run(
+        lambda rank: (rank.export_variables(), importlib.import_module("attention_fallback").main()), 2
+    )
+    assert outcome.output.count("trains with scaled_dot_product_attention") == 2
+    assert "triton_attention failed on ranks 0, 1 with OutOfResources" in outcome.log
+    outcome.assert_compiled_once(2)
 
 
 @needs_composer

@@ -10,6 +10,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
 
 import compile_once
+from compile_once.cli.main import main
 from rig import kernels, training
 from rig.stack import needs_composer
 
@@ -175,3 +176,44 @@ def test_composer(on_gpu):
         return flat_weights(model)
 
     same_with_and_without_warm_up(on_gpu, scenario)
+
+
+def test_row_17_the_attention_example_falls_back_where_its_backward_pass_does_not_fit(on_gpu):
+    def scenario(rank):
+        from torch.nn.functional import scaled_dot_product_attention as pytorchs
+
+        from attention_fallback import WIDTH, inputs, triton_attention
+
+        def gradients(attention, q, k, v):
+            return torch.autograd.grad(attention(q, k, v).float().square().sum(), (q, k, v))
+
+        with compile_once.activate() as job:
+            rank.init_group()
+            narrow, wide = (inputs(torch.device("cuda"), width) for width in (32, WIDTH))
+            assert job.choose(triton_attention, pytorchs, probe=lambda f: f(*narrow)) is triton_attention
+            ours, theirs = gradients(triton_attention, *narrow), gradients(pytorchs, *narrow)
+            torch.testing.assert_close(ours, theirs, atol=0.1, rtol=0.05)
+            assert job.choose(triton_attention, pytorchs, probe=lambda f: f(*wide)) is pytorchs
+            assert all(gradient.isfinite().all() for gradient in gradients(pytorchs, *wide))
+            rank.meet("done")
+
+    assert "of shared memory, and this GPU has" in on_gpu(scenario, ranks=2).log
+
+
+def test_the_drivers_own_refusals_are_explained(on_gpu):
+    def scenario(rank):
+        def out_of_bounds(_):
+            kernels.indirect[(1,)](torch.tensor([64], device="cuda"), BLOCK=32)
+
+        with compile_once.activate() as job:
+            with pytest.raises(RuntimeError, match="70000 programs on axis 1"):
+                kernels.scale[(1, 70_000)](torch.ones(32, device="cuda"), 32, TAG=0, BLOCK=32)
+            with pytest.raises(RuntimeError, match="left the CUDA context of rank 0 unusable"):
+                job.choose("fast", "safe", probe=out_of_bounds)
+
+    on_gpu(scenario)
+
+
+def test_doctor_launches_a_kernel(on_gpu):
+    outcome = on_gpu(lambda rank: main(["doctor"]))
+    assert outcome[0] == 0 and "launched it on GPU 0 and checked its result" in outcome.output

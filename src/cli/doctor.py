@@ -1,7 +1,6 @@
 """`compile-once doctor`: checks that this node, or each node of a job, can run Triton kernels."""
 
 import argparse
-import math
 from collections.abc import Iterator
 from dataclasses import asdict
 
@@ -10,6 +9,7 @@ from ..core.diagnosis import nodes
 from ..core.diagnosis.findings import Checkup, Finding, Level
 from ..core.exchange.vote import name_ranks
 from ..core.report import plural
+from ..core.values import as_timeout
 from .shell import FOUND_TROUBLE, OK, Commands, command, emit
 
 
@@ -33,12 +33,9 @@ def register(commands: Commands) -> None:
 
 def _seconds(text: str) -> float:
     try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds <= settings.MAX_SECONDS:
-        raise argparse.ArgumentTypeError(f"{text!r} cannot be used: expected a number of seconds above 0, such as 90")
-    return seconds
+        return as_timeout(text)
+    except ValueError as expected:
+        raise argparse.ArgumentTypeError(f"{text!r} cannot be used: expected {expected}") from None
 
 
 def _examine(arguments: argparse.Namespace) -> int:

@@ -13,7 +13,7 @@ from .shell import CANNOT_RUN, OK
 _SUBCOMMANDS: tuple[ModuleType, ...] = (doctor, run, shm)
 
 
-def main(words: Sequence[str] | None = None) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="compile-once",
         description="Compile and tune each Triton kernel once per PyTorch job.",
@@ -23,7 +23,11 @@ def main(words: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for subcommand in _SUBCOMMANDS:
         subcommand.register(commands)
-    arguments = parser.parse_args(words)
+    return parser
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    arguments = make_parser().parse_args(words)
     try:
         outcome = arguments.handler(arguments)
     except CompileOnceError as error:

@@ -15,7 +15,7 @@ from functools import partial
 from ..errors import CompileOnceError, StoreLostError
 from ..exchange import groups
 from ..exchange.attempt import sign_in
-from ..exchange.link import Keys, Link, Seat, polls
+from ..exchange.link import Keys, Link, Seat
 from ..exchange.session import FAREWELL_S
 from ..exchange.vote import name_ranks
 from ..log import describe
@@ -124,7 +124,7 @@ def _host(seat: Seat, timeout_s: float) -> object:
 def _await(link: Link, key: str, is_ready: Callable[[str], bool], timeout_s: float) -> str:
     """Gives the value, ready or not."""
     deadline = time.monotonic() + timeout_s
-    for now in polls():
+    for now in link.polls():
         if is_ready(value := link.call(partial(Keys.peek, key=key))) or now > deadline:
             return value
     raise AssertionError("polls() is endless")

@@ -13,7 +13,7 @@ from functools import partial
 from ..log import log
 from .attempt import sign_in
 from .claims import NOTICE_S
-from .link import Keys, Link, polls
+from .link import Keys, Link
 
 _VOTED = 1 << 32  # One counter holds both counts, so that they are read together.
 
@@ -57,7 +57,7 @@ class Vote:
         """Waits `entered_s` for ranks that are at work, and `absent_s` after the last news for those that are not."""
         started = changed = time.monotonic()
         seen, noticed = None, False
-        for now in polls():
+        for now in self._link.polls():
             result, count = self._link.call(self._look)
             if result:
                 return result
