@@ -29,21 +29,24 @@ def failure_of(action):
 def test_row_17_a_backward_kernel_that_cannot_launch_is_explained(cluster, refuser):
     def scenario(rank, library):
         rank.gpu.arch = 80
-        rank.gpu.shared_memory = (48 if refuser == "triton" else 163) << 10
+        rank.gpu.shared_memory = (2 if refuser == "triton" else 163) << 10
+        block = 32 if refuser == "triton" else 128
         if refuser == "driver":
             rank.gpu.refuse_shared_memory_above(48 << 10)
         with compile_once.activate(disable=not library):
-            return failure_of(lambda: kernels.SquareInBackward.apply(torch.ones(1, requires_grad=True), 128).backward())
+            return failure_of(
+                lambda: kernels.SquareInBackward.apply(torch.ones(1, requires_grad=True), block).backward()
+            )
 
     kind, stock, stocks_note = cluster.run(lambda rank: scenario(rank, False))[0]
     *ours, note = cluster.run(lambda rank: scenario(rank, True))[0]
     assert ours == [kind, stock] and "square" not in stock and not stocks_note
-    assert f"on rank 0, host {socket.gethostname()}" in note and "BLOCK=128" in note and "num_warps=4" in note
+    assert f"on rank 0, host {socket.gethostname()}" in note and "TAG=0, BLOCK=" in note and "num_warps=4" in note
     need = re.search(r"Needs: +(\d+ KiB of shared memory), 128 threads a block, sm_80", note)[1]
     assert re.search(rf"Versions: +driver .+, CUDA .+, Triton {triton.__version__}, .+, ptxas \d+\.\d+", note)
     if refuser == "triton":
         assert stock.startswith("out of resource") and "Kernel square" in note and "failed to load" in note
-        assert f"the kernel needs {need}, and this GPU has 48 KiB" in note
+        assert f"the kernel needs {need}, and this GPU has 2 KiB" in note
     else:
         assert stock == "Triton Error [CUDA]: invalid argument" and "failed to launch" in note
         assert f"the driver refused the kernel's {need}" in note and "GPU has:      163 KiB" in note
