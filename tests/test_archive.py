@@ -244,6 +244,14 @@ def test_s3(cluster):
 @needs_triton_3
 @servers.needs_redis
 def test_tritons_redis_cache_keeps_working_beside_the_archive(cluster):
+    def job(*tags, **settings):
+        def scenario(rank):
+            if knobs := sys.modules.get("triton.knobs"):  # Triton 3.7's backend looks for its settings here, in vain.
+                type(knobs.cache).redis = knobs.redis
+            return launching(*tags, **settings)(rank)
+
+        return scenario
+
     with servers.redis(cluster.folder) as port:
         variables = {
             "TRITON_CACHE_MANAGER": "triton.runtime.cache:RemoteCacheManager",
@@ -251,8 +259,8 @@ def test_tritons_redis_cache_keeps_working_beside_the_archive(cluster):
             "TRITON_REDIS_HOST": "127.0.0.1",
             "TRITON_REDIS_PORT": str(port),
         }
-        cluster.run(launching(0, disable=True), env=variables)
-        ours = on_new_nodes(cluster, launching(0, 1), ranks=3, nodes=1, env=variables)
+        cluster.run(job(0, disable=True), env=variables)
+        ours = on_new_nodes(cluster, job(0, 1), ranks=3, nodes=1, env=variables)
         ours.assert_compiled_once(2)
         assert not ours.warnings
-        assert not on_new_nodes(cluster, launching(0, 1, 99, disable=True), env=variables).compiles
+        assert not on_new_nodes(cluster, job(0, 1, 99, disable=True), env=variables).compiles

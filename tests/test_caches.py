@@ -13,6 +13,7 @@ import compile_once
 from compile_once.core.cache import placement
 from compile_once.core.cache.node import NodeCache
 from rig import kernels
+from rig.damage import DAMAGE, damage
 from rig.namespaces import mounted, needs_mounts, private_mounts
 
 
@@ -60,7 +61,7 @@ def test_row_1_live_caches_are_never_on_a_network_mount(cluster):
     folders, _, temporary = outcome[0]
     assert all(folder.is_relative_to(cluster.folder / "tmp" / f"compile-once-{os.getuid()}") for folder in folders)
     assert temporary == str(cluster.folder / "tmp")
-    assert not (cluster.folder / "node0").exists()
+    assert [path.suffix for path in (cluster.folder / "node0").rglob("*") if path.is_file()] == [".pack"]
     assert "is on a network file system (nfs4)" in outcome.logs[0][0] and not outcome.warnings
 
 
@@ -129,23 +130,6 @@ def test_row_7_a_moved_cache_hits_from_its_new_place(cluster):
     cluster.run(launching(cache_dir=cluster.folder / "old"))
     shutil.move(cluster.folder / "old", cluster.folder / "new")
     assert not cluster.run(launching(cache_dir=cluster.folder / "new")).compiles
-
-
-DAMAGE = {
-    "emptied": lambda data: b"",
-    "halved": lambda data: data[: len(data) // 2],
-    "zeroed": lambda data: bytes(len(data)),
-    "one bit flipped": lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:],
-    "grown": lambda data: data + b"\n",
-    "deleted": lambda data: None,
-}
-
-
-def damage(path, how):
-    data = DAMAGE[how](path.read_bytes())
-    path.unlink()
-    if data is not None:
-        path.write_bytes(data)
 
 
 @pytest.mark.any_stack

@@ -65,7 +65,9 @@ def test_an_entry_is_tied_to_its_name():
         entry.decode("other", entry.encode("key", {"a": b"1"}))
 
 
-@pytest.mark.parametrize(("declared", "message"), [(10, "checksum"), (1 << 40, "at most 256 MiB")])
+@pytest.mark.parametrize(
+    ("declared", "message"), [(10, "checksum"), (50 << 20, "100-fold"), (1 << 40, "at most 256 MiB")]
+)
 def test_no_more_is_inflated_than_is_declared_and_allowed(declared, message):
     bomb = forged([["a", declared, "0" * 64]], bytes(50 << 20))
     tracemalloc.start()
@@ -74,6 +76,11 @@ def test_no_more_is_inflated_than_is_declared_and_allowed(declared, message):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 1 << 20
+
+
+def test_files_that_compress_too_well_are_sent_as_they_are():
+    files = {"zeros": bytes(3 << 20)}
+    assert entry.decode("key", entry.encode("key", files)) == files
 
 
 @given(st.lists(st.floats(0, allow_nan=False), min_size=1, max_size=8), st.data())

@@ -26,6 +26,13 @@ pytestmark = pytest.mark.any_stack
         ("cache_dir", 7, "the path of a folder"),
         ("cache_dir", "s3://bucket/cache", "not a URL"),
         ("cache_dir", "$NO_SUCH_VARIABLE/cache", "$NO_SUCH_VARIABLE is not"),
+        ("archive", True, "a folder such as"),
+        ("archive", "s4://bucket/kernels", "it has no 's4'"),
+        ("archive", "s3://", "a URL with a place in it"),
+        ("archive", Path("s3://bucket/kernels"), "a string such as 's3://"),
+        ("archive_limit_gb", "50GB", "with no unit"),
+        ("store_limit_mb", 0, "above 0"),
+        ("report_file", "/", "the path of a file"),
     ],
 )
 def test_a_bad_value_is_echoed_with_what_was_expected(name, value, expected):
@@ -63,6 +70,13 @@ def test_values_as_people_type_them(monkeypatch):
     variables = {"COMPILE_ONCE_WARMUP": " Yes\r", "COMPILE_ONCE_WAIT_TIMEOUT_S": '"1e2"', "COMPILE_ONCE_STRICT": ""}
     chosen = settings.resolve({"cache_dir": Path("${SCRATCH}/k/")}, variables)
     assert chosen == compile_once.Settings(cache_dir="/scratch/k", warmup=True, wait_timeout_s=100)
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"), [(False, "off"), ("None", "off"), ("file:///a/b/", "/a/b"), (" gs://a/b/", "gs://a/b")]
+)
+def test_archives_as_people_type_them(typed, meant):
+    assert settings.resolve({"archive": typed}, {}).archive == meant
 
 
 def test_every_setting_is_a_keyword_of_the_front_doors():

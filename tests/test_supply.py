@@ -11,12 +11,9 @@ import pytest
 from torch.distributed import TCPStore
 
 from compile_once.core.cache.node import Entry, NodeCache
-from compile_once.core.exchange.claims import Patience
 from compile_once.core.exchange.link import Link, Seat
-from compile_once.core.exchange.session import Session
-from compile_once.core.faults import Faults
-from compile_once.core.supply import Item, Kind, Supply
-from compile_once.core.tally import Tally
+from compile_once.core.supply import Item, Kind
+from rig.exchange import Member
 
 RANKS, NODES = 24, 6
 ITEMS = [Item(f"entry{number}", "an entry", kind) for number, kind in zip(range(30), itertools.cycle(Kind))]
@@ -35,11 +32,8 @@ def test_each_entry_is_built_at_most_once_and_all_ranks_end_with_the_same_winner
 
     def work(rank):
         dice, root = random.Random(seed * RANKS + rank), tmp_path / str(rank % NODES)
-        link = Link(Seat("127.0.0.1", server.port, rank, RANKS), 100)
-        session = Session(link, node_id=root.name, cpu_pool_id="", stack="", patience=Patience(0.01, lambda: 100))
-        parts = {"tally": Tally(), "faults": Faults(strict=True), "for_peers": dict, "since": 0}
-        supply = Supply(root, root / f".run{rank}", peers=lambda: session.claims, wait_timeout_s=lambda: 100, **parts)
-        session.serve_node(lambda: supply.cache.newest(100), supply.encoded)
+        member = Member(Link(Seat("127.0.0.1", server.port, rank, RANKS), 100), root)
+        supply = member.supply
         together.wait()
         got = {}
         for item in dice.sample(ITEMS, len(ITEMS)) if rank % 2 else ITEMS:
@@ -54,8 +48,7 @@ def test_each_entry_is_built_at_most_once_and_all_ranks_end_with_the_same_winner
                     outcome = outcome.finish({"file": dice.randbytes(dice.choice([10, 130_000]))})
             got[item] = outcome.files["file"]
         together.wait()
-        session.stop_serving()
-        link.close()
+        member.leave()
         return got, supply.tally.counts()
 
     with ThreadPoolExecutor(RANKS) as pool:

@@ -95,7 +95,9 @@ class Supply:
         with self._waiting(item, lambda: None):
             in_time = build.lock(self.wait_timeout_s() if patient else 0)
         if patient and not in_time:
-            log.warning("another process on this node is stuck on %s, so this one does the work itself", item.label)
+            self.faults.warn_once(
+                "stuck neighbour", f"another process on this node is stuck on {item.label}, so this one does the work"
+            )
         if alone or (patient and not in_time):
             self.tally.add("fallbacks")
             build.why = build.why or "the rank that had claimed it, or the store, did not deliver it"

@@ -50,7 +50,7 @@ def s3(folder):
     command = [_program("minio"), "server", "--quiet", "--certs-dir", folder / "certs", *addresses, folder / "data"]
     own = {"MINIO_ROOT_USER": "dummy", "MINIO_ROOT_PASSWORD": "dummy-key", "HOME": str(folder)}
     own |= dict.fromkeys(("MINIO_UPDATE", "MINIO_BROWSER"), "off")
-    is_up = lambda: _answers(port, b"GET /minio/health/cluster HTTP/1.0\r\n\r\n", b" 200 ")
+    is_up = lambda: _answers(port, b"GET /minio/health/cluster HTTP/1.0\r\nHost: 127.0.0.1\r\n\r\n", b" 200 ")
     with _serving(command, is_up, **own) as process:
         yield (
             process,

@@ -8,6 +8,7 @@
 """
 
 import contextlib
+import math
 import os
 import shutil
 import uuid
@@ -24,6 +25,7 @@ from .usage import Usage, on_disk
 
 WRITE_LOCK_S = 10.0
 _POLL_S = 0.01
+_AFTER_A_TIMEOUT_S = 0.5  # A frozen neighbour may hold many locks.
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class NodeCache:
     def __init__(self, root: Path, staging: Path, usage: Usage | None = None) -> None:
         self.root = root
         self._usage = usage
+        self._longest_s = math.inf
         self._staging = staging
 
     def has(self, name: str) -> bool:
@@ -118,9 +121,11 @@ class NodeCache:
         lock = filelock.FileLock(self.root / ".locks" / name, thread_local=False)
         in_time = True
         try:
-            lock.acquire(timeout=timeout_s, poll_interval=_POLL_S)
+            lock.acquire(timeout=min(timeout_s, self._longest_s), poll_interval=_POLL_S)
         except filelock.Timeout:
             in_time = False
+            if timeout_s:
+                self._longest_s = _AFTER_A_TIMEOUT_S
         except (OSError, NotImplementedError):
             pass  # A full disk or a file system without locks costs duplicate work, nothing more.
         try:

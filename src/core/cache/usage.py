@@ -29,11 +29,14 @@ class Usage:
     def __init__(self, home: Path, run: Path) -> None:
         self._home, self._run = home, run
         self._pinned: set[str] = set()
+        self._gate_s = _GATE_S
 
     def pin(self, name: str, path: Path) -> None:
         """Keep a name for as long as the job lives. Call this before reading what it names."""
         if name not in self._pinned:
-            with contextlib.suppress(OSError), gate(self._home, alone=False):
+            with contextlib.suppress(OSError), gate(self._home, alone=False, timeout_s=self._gate_s) as in_time:
+                if not in_time:  # Its holder may be frozen, and each later name would wait as long.
+                    self._gate_s = 0.0
                 append(self._run / PINS, name)
                 os.utime(path)
             self._pinned.add(name)
@@ -52,11 +55,11 @@ def estimated_size(home: Path) -> int:
 
 
 @contextlib.contextmanager
-def gate(home: Path, *, alone: bool) -> Iterator[bool]:
+def gate(home: Path, *, alone: bool, timeout_s: float = _GATE_S) -> Iterator[bool]:
     """Gives `False` if the lock could not be had in time, or at all."""
     descriptor = os.open(home / ".gate", os.O_RDWR | os.O_CREAT, 0o600)
     try:
-        yield _lock(descriptor, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
+        yield _lock(descriptor, fcntl.LOCK_EX if alone else fcntl.LOCK_SH, timeout_s)
     finally:
         with contextlib.suppress(OSError):  # A child that was forked meanwhile would keep it otherwise.
             fcntl.flock(descriptor, fcntl.LOCK_UN)
@@ -78,14 +81,13 @@ def lines(path: Path) -> list[str]:
     return []
 
 
-def _lock(descriptor: int, mode: int) -> bool:
-    deadline = time.monotonic() + _GATE_S
-    while time.monotonic() < deadline:
+def _lock(descriptor: int, mode: int, timeout_s: float) -> bool:
+    deadline = time.monotonic() + timeout_s
+    while True:
         try:
             fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
             return True
-        except BlockingIOError:
+        except OSError as error:
+            if not isinstance(error, BlockingIOError) or time.monotonic() >= deadline:
+                return False
             time.sleep(0.005)
-        except OSError:
-            break
-    return False

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from ..archiving.site import archive_of
 from ..cache import entry as entry_format
-from ..cache.placement import Place, network_type, place
-from ..cache.runs import hold_numbered, start_run
+from ..cache.placement import Place, local_folder, network_type, place
+from ..cache.runs import Held, hold_numbered, start_run
 from ..faults import Faults
 from ..handoff import VARIABLE, Handoff
 from ..log import log
@@ -49,7 +49,7 @@ class Compilers:
         else:
             self._patches.on_undo((hooks := Patches()).undo)
             with self._faults.shield("hooking into Triton", _UNSHARED):
-                self._share_kernels(hooks, home / f"v{entry_format.FORMAT}" / versions.stack_id(), share_of_cpus)
+                self._share_kernels(hooks, share_of_cpus)
                 return
             hooks.undo()
             self.handoff = None
@@ -57,11 +57,12 @@ class Compilers:
         self._patches.on_undo(own.close)
         self._set(self._patches, CACHE_VARIABLE, str(own.path))
 
-    def _share_kernels(self, patches: Patches, root: Path, share_of_cpus: Callable[[], int]) -> None:
+    def _share_kernels(self, patches: Patches, share_of_cpus: Callable[[], int]) -> None:
         from . import inductor_bundles, inductor_tuning, kernel_hooks, manager, tuning
 
         _warn_of_earlier_kernels(kernel_hooks.compiled_so_far)
-        run = start_run(root)
+        run = self._start_run()
+        root = run.path.parent.parent
         patches.on_undo(run.remove)
         kernel_hooks.install(patches)
         self.users_manager = kernel_hooks.select_manager(patches)
@@ -79,6 +80,17 @@ class Compilers:
         else:
             tuning.install(patches)
             self.shares_tuning = True
+
+    def _start_run(self) -> Held:
+        """A disk that is nearly full, or near its inode quota, can pass the probe and then fail here."""
+        found, stack = self.places["Triton"], Path(f"v{entry_format.FORMAT}", versions.stack_id())
+        try:
+            return start_run(found.folder / stack)
+        except OSError as error:
+            other, reason = local_folder("triton", avoid=found.folder), f"cannot be written ({error.strerror})"
+            log.warning("Triton's cache folder %s %s, so %s is used", found.wanted, reason, other)
+            self.places["Triton"] = Place(other, found.wanted, reason, unusable=True)
+            return start_run(other / stack)
 
     def _place(self, compiler: str, stock: Path, *, private: bool) -> Path:
         chosen = self._settings.cache_dir

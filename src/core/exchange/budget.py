@@ -14,6 +14,7 @@ from .records import Record, State
 SMALL_BYTES = 8 << 10
 _RECORD_BYTES = SMALL_BYTES + (1 << 10)
 _RECORDS_SHARE = 4
+_FEWEST_RECORDS = 16
 _PASSED = "passed"
 
 
@@ -41,7 +42,7 @@ class _Queue:
 class Budget:
     def __init__(self, limit_bytes: int) -> None:
         for_records = limit_bytes // _RECORDS_SHARE
-        self._records = _Queue("records", for_records, _forget)
+        self._records = _Queue("records", max(for_records, _FEWEST_RECORDS * _RECORD_BYTES), _forget)
         self._payloads = _Queue("payloads", limit_bytes - for_records, _take_back)
         self.largest_payload = max(SMALL_BYTES, self._payloads.capacity // 2)
 

@@ -20,6 +20,7 @@ NOTICE_S = 5.0
 MOST_HELPERS = 64
 DEFAULT_STORE_BYTES = 512 << 20
 _SUSPECT_WAIT_S = 0.5
+_MOST_REQUESTS = 8
 _RELEASED = str(Record())
 
 
@@ -175,7 +176,7 @@ class Claims:
         arrived: Callable[[], bool] = lambda: False,
     ) -> Record | Lease | None:
         started = progressed = time.monotonic()
-        seen, noticed = None, False
+        seen, noticed, requests = None, False, 0
         for now in self.link.polls(arrived):
             if arrived():
                 return None
@@ -187,6 +188,9 @@ class Claims:
                 self._patience.leader_serves |= record.rank == 0
                 return record
             if record.state is State.OFFERED:
+                # In a store that is far too small, each answer may be let go before we see it.
+                if (requests := requests + 1) > _MOST_REQUESTS:
+                    return Lease(name, None, overdue=True)
                 self.link.call(partial(self._request, name=name, text=text, offer=record))
             elif before_claim is None and record.number != UPLOADING:
                 return None
