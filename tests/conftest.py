@@ -1,3 +1,4 @@
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -7,6 +8,8 @@ from hypothesis import settings
 
 from rig.ranks import Cluster
 
+# torch asks DNS for the name of each connection, even on loopback, and a resolver that drops one stalls it for 5 s.
+os.environ["RES_OPTIONS"] = "attempts:0"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 

@@ -6,7 +6,6 @@
 """
 
 import json
-import math
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -19,6 +18,7 @@ from .timeline import Event
 
 FORMAT = 1
 MAX_BYTES = 512 << 20
+_LARGEST = 1e12
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class SavedReport:
             numbers += [event.seconds, event.cost_s, event.ended_at, event.peer or 0]
             if not all(isinstance(text, str) for text in (event.what, event.label, event.entry, event.why, event.lane)):
                 raise ValueError("a name is not text")
-        if not all(map(math.isfinite, numbers)):
-            raise ValueError("a figure is not finite")
+        if not all(abs(number) < _LARGEST for number in numbers):
+            raise ValueError("a figure is out of range")
         str(report := Report(figures, int(fields["world_size"])))  # Refuses a count that is no whole number.
         return cls(report, events)

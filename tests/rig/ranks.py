@@ -186,6 +186,7 @@ class Cluster:
             "COMPILE_ONCE_STRICT": "1",
             "GLOO_SOCKET_IFNAME": "lo",
             "OMP_NUM_THREADS": "1",
+            "RES_OPTIONS": "attempts:0",
         }
 
     def entries(self, node=0):

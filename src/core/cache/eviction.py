@@ -14,7 +14,7 @@ from ..errors import DamagedEntryError
 from . import entry as entry_format
 from . import seals
 from .node import NodeCache
-from .runs import remove_if_unused
+from .runs import is_unused, remove_if_unused
 from .usage import gate, lines, on_disk, pins_of
 
 _BATCH = 200
@@ -44,7 +44,7 @@ class Area(ABC):
     def damage_in(self, unit: Unit) -> str | None: ...
 
     def pinned(self) -> set[str]:
-        return {name for run in self.runs() for name in pins_of(run)}
+        return {name for run in self.runs() if not is_unused(run) for name in pins_of(run)}
 
 
 class TritonArea(Area):
@@ -101,8 +101,6 @@ class InductorArea(Area):
 
 
 def surplus(area: Area, units: list[Unit], limit_bytes: int) -> list[Unit]:
-    for run in area.runs():
-        remove_if_unused(run)
     size, pinned, chosen = sum(unit.size for unit in units), area.pinned(), []
     for unit in sorted(units, key=lambda unit: unit.used_at):
         if size > limit_bytes and unit.name not in pinned:
@@ -113,6 +111,8 @@ def surplus(area: Area, units: list[Unit], limit_bytes: int) -> list[Unit]:
 
 def prune(area: Area, limit_bytes: int, stop: Callable[[], bool] = lambda: False) -> list[Unit]:
     """Gives what was removed."""
+    for run in area.runs():
+        remove_if_unused(run)
     units = []
     for unit in area.units():
         if stop():

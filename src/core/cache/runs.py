@@ -68,6 +68,14 @@ def join_run(cache_root: Path, name: str) -> Held:
     raise TimeoutError(f"another process holds {folder}")
 
 
+def is_unused(folder: Path) -> bool:
+    try:
+        Held(folder, proof=True).close()
+    except OSError:
+        return False
+    return True
+
+
 def remove_if_unused(folder: Path) -> None:
     with contextlib.suppress(OSError):
         Held(folder, proof=True).remove()

@@ -1,0 +1,162 @@
+"""`compile-once cache`: looks after this node's caches and an archive."""
+
+import argparse
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ..core import settings as settings_module
+from ..core.archiving.site import default_archive
+from ..core.cache import eviction, placement
+from ..core.cache.archive.storage import is_url, open_storage, without_password
+from ..core.compilers import versions
+from ..core.errors import CompileOnceError
+from ..core.log import describe
+from ..core.settings import Settings
+from ..core.values import OFF
+from . import shell
+from .stock import ArchiveStock, NodeStock, Piece, Stock
+
+_KEPT = "What a live job uses stays, and so does a pack that any job has used in the last 15 minutes."
+
+
+def register(commands: shell.Commands) -> None:
+    parser = commands.add_parser(
+        "cache",
+        help="show, check or shrink this node's caches and the archive",
+        description="With neither --cache-dir nor --archive, this acts on all that a job started here would use.",
+    )
+    actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
+    stats = shell.command(actions, "stats", _stats, "show where they are, and how large")
+    verify = shell.command(actions, "verify", _verify, "check every checksum", "Exit 1 means that some are damaged.")
+    prune = shell.command(actions, "prune", _prune, "remove the least recently used, down to the limits", _KEPT)
+    clear = shell.command(actions, "clear", _clear, "remove all that compile-once has stored", _KEPT)
+    for each in (stats, verify, prune, clear):
+        each.add_argument("--cache-dir", metavar="FOLDER", help="act on the node caches that this cache_dir has")
+        each.add_argument("--archive", metavar="FOLDER_OR_URL", help="act on this archive")
+    verify.add_argument("--remove", action="store_true", help="remove what is damaged")
+    prune.add_argument("--limit-gb", metavar="GB", help="for each, instead of cache_limit_gb and archive_limit_gb")
+    for each in (verify, prune, clear):
+        each.add_argument("--dry-run", action="store_true", help="list what would be removed, and remove nothing")
+
+
+def _stats(arguments: argparse.Namespace) -> int:
+    def row(stock: Stock) -> dict[str, Any]:
+        pieces = stock.pieces()
+        figures = {"items": len(pieces), "in_use": sum(piece.in_use for piece in pieces), "bytes": _size(pieces)}
+        return figures | {"limit_bytes": stock.limit_bytes}
+
+    rows = _for_each(arguments, row)
+    cells = [(r["kind"], r["items"], r["in_use"], _mb(r["bytes"]), _mb(r["limit_bytes"]), r["place"]) for r in rows]
+    lines = shell.table([("kind", "items", "in use", "size", "limit", "place"), *cells])
+    return _finish(arguments, rows, lines)
+
+
+def _verify(arguments: argparse.Namespace) -> int:
+    def row(stock: Stock) -> dict[str, Any]:
+        causes = {piece: stock.damage_in(piece) for piece in stock.pieces()}
+        damaged = [piece for piece, cause in causes.items() if cause]
+        chosen = [piece for piece in damaged if arguments.remove and not piece.in_use]
+        removed = chosen if arguments.dry_run else stock.remove(chosen)
+        found = [{"path": piece.path, "cause": causes[piece], "removed": piece in removed} for piece in damaged]
+        return {"checked": len(causes), "damaged": found, "dry_run": arguments.dry_run}
+
+    rows, lines = _for_each(arguments, row), []
+    gone = " (would be removed)" if arguments.dry_run else " (removed)"
+    for each in rows:
+        lines.append(f"{each['kind']} {each['place']}: {each['checked']} checked, {len(each['damaged'])} damaged")
+        lines += [f"  {item['path']}: {item['cause']}{gone * item['removed']}" for item in each["damaged"]]
+    is_left = any(arguments.dry_run or not item["removed"] for each in rows for item in each["damaged"])
+    if is_left:
+        lines.append("Jobs skip what is damaged and build it again. --remove deletes it, unless it is in use.")
+    _finish(arguments, rows, lines)
+    return shell.FOUND_TROUBLE if is_left else shell.OK
+
+
+def _prune(arguments: argparse.Namespace) -> int:
+    return _shrink(arguments, lambda stock: stock.limit_bytes)
+
+
+def _clear(arguments: argparse.Namespace) -> int:
+    return _shrink(arguments, lambda stock: 0)
+
+
+def _shrink(arguments: argparse.Namespace, limit_of: Callable[[Stock], int]) -> int:
+    def row(stock: Stock) -> dict[str, Any]:
+        pieces = stock.pieces()
+        removed = stock.surplus(limit_of(stock)) if arguments.dry_run else stock.prune(limit_of(stock))
+        left = {"left_bytes": _size(pieces) - _size(removed), "in_use": sum(piece.in_use for piece in pieces)}
+        return {
+            "removed": [piece.path for piece in removed],
+            "bytes": _size(removed),
+            "dry_run": arguments.dry_run,
+        } | left
+
+    rows, lines = _for_each(arguments, row), []
+    for each in rows:
+        lines.append(
+            f"{each['kind']} {each['place']}: {'would remove' if arguments.dry_run else 'removed'} "
+            f"{len(each['removed'])} ({_mb(each['bytes'])}), leaving {_mb(each['left_bytes'])}; {each['in_use']} in use"
+        )
+        lines += [f"  {path}" for path in each["removed"] if arguments.dry_run]
+    return _finish(arguments, rows, lines)
+
+
+def _finish(arguments: argparse.Namespace, rows: list[dict[str, Any]], lines: list[str]) -> int:
+    shell.emit(arguments, {"caches": rows}, lines if rows else ["compile-once has stored nothing here yet."])
+    return shell.OK
+
+
+def _for_each(arguments: argparse.Namespace, row: Callable[[Stock], dict[str, Any]]) -> list[dict[str, Any]]:
+    limit = getattr(arguments, "limit_gb", None)
+    keywords = {"cache_dir": arguments.cache_dir, "archive": arguments.archive}
+    settings = settings_module.resolve(keywords | {"cache_limit_gb": limit, "archive_limit_gb": limit})
+    for name, given in keywords.items():
+        if given and not is_url(place := getattr(settings, name)) and place != OFF and not os.path.isdir(place):
+            raise CompileOnceError(f"{place!r} is not a folder: give the one that your jobs have as {name}")
+    stocks: list[Stock] = list(_node_stocks(settings)) if arguments.cache_dir or not arguments.archive else []
+    rows = [{"kind": stock.kind, "place": stock.place} | row(stock) for stock in stocks]
+    if (arguments.archive or not arguments.cache_dir) and (location := _archive(settings)):
+        try:
+            storage = open_storage(location, trust_others=True)  # Packs are only checked here, never loaded.
+            stock = ArchiveStock(storage, without_password(location), int(settings.archive_limit_gb * 1e9))
+            rows.append({"kind": stock.kind, "place": stock.place} | row(stock))
+        except Exception as error:  # Each fsspec client has errors of its own.
+            message = f"the archive {location} cannot be reached ({describe(error)}): check its address and your keys"
+            raise CompileOnceError(without_password(message)) from error
+    return rows
+
+
+def _stock_folders(settings: Settings) -> tuple[Path, Path]:
+    if settings.cache_dir:
+        return Path(settings.cache_dir, "triton"), Path(settings.cache_dir, "inductor")
+    return versions.tritons_folder(), versions.inductors_folder()
+
+
+def _node_stocks(settings: Settings) -> Iterator[Stock]:
+    """Where the caches would be wanted, and wherever they may have moved to. Nothing is probed or made."""
+    private, limit_bytes = placement.private_name(), int(settings.cache_limit_gb * 1e9)
+    tritons, inductors = _stock_folders(settings)
+    moved = [] if settings.cache_dir else [Path(base, private) for base in placement.local_bases()]
+    for folder in dict.fromkeys([tritons / private, *(base / "triton" for base in moved)]):
+        if (area := eviction.TritonArea(folder)).home.is_dir():
+            yield NodeStock("Triton", area, limit_bytes)
+    others = (base / purpose for base in moved for purpose in ("inductor", "spare-inductor"))
+    for folder in dict.fromkeys([inductors, *others]):
+        if (folder / private).is_dir():
+            yield NodeStock("Inductor", eviction.InductorArea(folder / private), limit_bytes)
+
+
+def _archive(settings: Settings) -> str | None:
+    if settings.archive is not None:
+        return None if settings.archive == OFF else str(settings.archive)
+    return next((str(path) for path in map(default_archive, _stock_folders(settings)) if path.is_dir()), None)
+
+
+def _size(pieces: list[Piece]) -> int:
+    return sum(piece.size for piece in pieces)
+
+
+def _mb(size: int) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"

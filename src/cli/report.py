@@ -1,0 +1,114 @@
+"""`compile-once report`: what a job's saved report says, and its timeline."""
+
+import argparse
+import json
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ..core.errors import CompileOnceError
+from ..core.report import plural
+from ..core.saved_report import SavedReport
+from . import shell
+
+_BUILDS = ("compiled", "launchers", "tuned")
+_VERBS = {"launchers": "linked", "waited": "waited for", "cached": "found"}
+
+
+def register(commands: shell.Commands) -> None:
+    parser = shell.command(
+        commands,
+        "report",
+        _report,
+        "show a job's slowest kernels, who compiled and who waited, and why kernels missed the cache",
+        "A job saves its report if it has report_file set, as in COMPILE_ONCE_REPORT_FILE=report.json.",
+    )
+    parser.add_argument("file", type=Path, help="the saved report")
+    parser.add_argument("--top", type=int, default=10, metavar="N", help="rows in each list (default: 10)")
+    parser.add_argument("--trace", type=Path, metavar="FILE", help="also write a timeline that Perfetto opens")
+
+
+def _report(arguments: argparse.Namespace) -> int:
+    if arguments.top < 1:
+        raise CompileOnceError(f"--top {arguments.top} cannot be used: expected 1 or more")
+    saved = SavedReport.read(arguments.file)
+    findings = _findings(saved, arguments.top)
+    if arguments.trace:
+        _write_trace(saved, arguments.trace, arguments.file)
+    shell.emit(arguments, findings, _lines(saved, findings))
+    return shell.OK
+
+
+def _findings(saved: SavedReport, top: int) -> dict[str, Any]:
+    events = [(rank, event) for rank, of_rank in saved.events.items() for event in of_rank]
+    builds = sorted((pair for pair in events if pair[1].what in _BUILDS), key=lambda pair: -pair[1].seconds)
+    waits: dict[str, dict[int, float]] = {}
+    for rank, event in events:
+        if event.what == "waited":
+            waits.setdefault(event.entry, {})[rank] = waits.get(event.entry, {}).get(rank, 0.0) + event.seconds
+    misses = Counter((event.label, event.why) for _, event in builds if event.what == "compiled" and event.why)
+    total = saved.report.total
+    return {
+        "world_size": saved.report.world_size,
+        "total": asdict(total),
+        "ranks": {rank: asdict(figures) for rank, figures in saved.report.ranks.items()},
+        "slowest": [
+            {"name": event.label, "seconds": event.seconds, "rank": rank, "waited_s": waits.get(event.entry, {})}
+            for rank, event in builds[:top]
+        ],
+        "misses": [{"name": name, "count": count, "why": why} for (name, why), count in misses.most_common(top)],
+    }
+
+
+def _lines(saved: SavedReport, findings: dict[str, Any]) -> Iterator[str]:
+    total = saved.report.total
+    yield saved.report.summary()
+    yield f"Over all ranks, {total.saved_s:.1f} s of building was saved, and {total.wait_s:.1f} s was spent waiting."
+    yield from ("", *str(saved.report).splitlines())
+    if slowest := findings["slowest"]:
+        rows = [(f"{row['seconds']:.2f}", row["rank"], _waiters(row["waited_s"]), row["name"]) for row in slowest]
+        yield from ("", *shell.table([("seconds", "by rank", "waited for by", "slowest"), *rows]))
+    if misses := findings["misses"]:
+        causes = [(row["count"], row["name"], row["why"]) for row in misses]
+        yield from ("", *shell.table([("misses", "of", "because"), *causes]))
+
+
+def _waiters(waited_s: dict[int, float]) -> str:
+    if not waited_s:
+        return "no one"
+    longest = max(waited_s, key=waited_s.__getitem__)
+    return f"{plural(len(waited_s), 'rank')}; rank {longest} for {waited_s[longest]:.2f} s"
+
+
+def _write_trace(saved: SavedReport, path: Path, source: Path) -> None:
+    if path.exists() and path.samefile(source):
+        raise CompileOnceError(f"--trace {str(path)!r} is the report itself: choose another name, such as trace.json")
+    try:
+        path.write_text(json.dumps({"traceEvents": list(_trace(saved)), "displayTimeUnit": "ms"}))
+    except OSError as error:
+        raise CompileOnceError(f"--trace {str(path)!r} cannot be written ({error.strerror}): choose another") from None
+
+
+def _trace(saved: SavedReport) -> Iterator[dict[str, Any]]:
+    """In Chrome's trace format. A rank is a process, and each of its threads and workers is a thread."""
+    first = min((event.ended_at - event.seconds for each in saved.events.values() for event in each), default=0.0)
+    lanes: dict[tuple[int, str], int] = {}
+    for rank, events in sorted(saved.events.items()):
+        process = {"pid": rank + 1}  # Perfetto takes 0 for the kernel's idle task.
+        yield process | {"ph": "M", "name": "process_name", "args": {"name": f"rank {rank}"}}
+        for event in events:
+            if (rank, event.lane) not in lanes:
+                lanes[rank, event.lane] = tid = saved.report.world_size + 1 + len(lanes)
+                yield process | {"tid": tid, "ph": "M", "name": "thread_name", "args": {"name": event.lane}}
+            start = round((event.ended_at - event.seconds - first) * 1e6)
+            span = {"ph": "X", "dur": int(event.seconds * 1e6)} if event.seconds else {"ph": "i", "s": "t"}
+            notes = {"entry": event.entry, "why": event.why or None, "from rank": event.peer}
+            yield (process | span) | {
+                "tid": lanes[rank, event.lane],
+                "name": f"{_VERBS.get(event.what, event.what)} {event.label}",
+                "cat": event.what,
+                "ts": start,
+                "args": {name: value for name, value in notes.items() if value is not None},
+            }

@@ -1,0 +1,174 @@
+"""`compile-once cache` and `compile-once report`, on what real jobs left."""
+
+import importlib
+import json
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import compile_once
+from compile_once.cli.main import main
+from compile_once.core.cache.archive import pruning
+from rig import kernels
+from rig.damage import damage
+
+pytestmark = pytest.mark.any_stack
+
+SAMPLE = Path(__file__).parent / "samples" / "report-v1.json"
+
+
+@pytest.fixture
+def command(capsys):
+    def run(*words, code=0):
+        capsys.readouterr()
+        assert main(list(map(str, words))) == code
+        printed = capsys.readouterr()
+        return json.loads(printed.out) if "--json" in words else printed.out + printed.err
+
+    return run
+
+
+def launching(*tags, **settings):
+    def scenario(rank):
+        with compile_once.activate(**settings):
+            kernels.launch(*tags)
+
+    return scenario
+
+
+def test_stats_verify_prune_and_clear(cluster, command, monkeypatch):
+    cache, archive = cluster.folder / "my cache", cluster.folder / "archive"
+    for tag in range(3):
+        cluster.run(launching(tag, cache_dir=cache, archive=archive))
+    (theirs := cache / "triton" / "stock.cubin").write_text("not ours")
+    both = "--cache-dir", cache, "--archive", archive
+    items = lambda: {row["kind"]: row["items"] for row in command("cache", "stats", *both, "--json")["caches"]}
+    assert items() == {"Triton": 3, "archive": 3}
+    assert "3 checked, 0 damaged" in command("cache", "verify", *both)
+
+    for path in (next(cache.rglob("scale.cubin")), pack := next(archive.rglob("*.pack"))):
+        damage(path, "halved")
+    os.utime(pack, (0, 0))
+    printed = command("cache", "verify", *both, code=1)
+    assert "'scale.cubin' does not match" in printed and f"{pack.name}: it is cut short" in printed
+    command("cache", "verify", *both, "--remove", "--dry-run", code=1)
+    assert items() == {"Triton": 3, "archive": 3}
+    command("cache", "verify", *both, "--remove")
+    assert items() == {"Triton": 2, "archive": 2}
+
+    size = command("cache", "stats", "--cache-dir", cache, "--json")["caches"][0]["bytes"]
+    assert "would remove 1 " in command("cache", "prune", *both, "--limit-gb", 0.6 * size / 1e9, "--dry-run")
+    assert "would remove 2 " in command("cache", "clear", *both, "--dry-run")
+    assert items() == {"Triton": 2, "archive": 2}
+    command("cache", "prune", *both, "--limit-gb", 0.6 * size / 1e9)
+    assert items() == {"Triton": 1, "archive": 2}
+    assert "; 2 in use" in command("cache", "clear", *both)
+    monkeypatch.setattr(pruning, "IN_USE_S", -60)
+    command("cache", "clear", *both)
+    assert items() == {"Triton": 0, "archive": 0} and theirs.exists()
+
+
+def test_clear_finds_a_jobs_caches_by_itself_and_leaves_what_a_live_job_uses(cluster):
+    def scenario(rank):
+        from compile_once.core.cache import placement
+
+        placement.local_bases = lambda: [os.environ["TMPDIR"]]
+        with compile_once.activate():
+            kernels.launch(1)
+            rank.meet("launched")
+            if rank.index:
+                rank.wait_for("cleared")
+        if rank.index == 0:
+            assert main(["cache", "clear"]) == 0
+            rank.signal("cleared")
+
+    cluster.run(launching(0))
+    assert "removed 1 " in cluster.run(scenario, ranks=2).output
+    assert len(cluster.entries()) == 1
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["cache", "stats", "--archive", "/no/such/folder"], "'/no/such/folder' is not a folder"),
+        (["cache", "clear", "--archive", "s4://bucket"], "it has no 's4'"),
+        (["cache", "prune", "--cache-dir", "/no/such/folder", "--limit-gb", "5G"], "with no unit"),
+        (["report", "/no/such/file"], "COMPILE_ONCE_REPORT_FILE=report.json"),
+        (["report", __file__], "cannot be read as a report"),
+        (["report", SAMPLE, "--top", "0"], "expected 1 or more"),
+        (["report", SAMPLE, "--trace", SAMPLE], "is the report itself"),
+    ],
+)
+def test_bad_input_is_refused_with_the_cure(command, words, message):
+    assert message in command(*words, code=2)
+
+
+def test_the_report_names_builders_waiters_savings_and_misses(cluster, command):
+    file, trace = cluster.folder / "logs/report.json", cluster.folder / "trace.json"
+
+    def scenario(rank):
+        from compile_once.core import supply
+
+        supply._NOTABLE_WAIT_S = 0.0
+        rank.init_group()
+        for tags in ([0, 1], [2]):  # Two activations, as for `fit` and then `test`.
+            with compile_once.activate(report_file=file, leader_grace_s=60) as job, job.barrier("step"):
+                kernels.launch(*tags)
+
+    cluster.run(launching(0))
+    damage(next(cluster.folder.rglob("scale.cubin")), "emptied")
+    outcome = cluster.run(scenario, ranks=2, nodes=2)
+    found = command("report", file, "--json", "--trace", trace)
+    assert found["total"]["compiled"] == len(outcome.compiles) == 3
+    assert [(row["rank"], "1" in row["waited_s"]) for row in found["slowest"]] == [(0, True)] * 3
+    assert found["ranks"]["1"]["saved_s"] == pytest.approx(sum(row["seconds"] for row in found["slowest"]), abs=0.01)
+    causes = {"its cached copy was damaged", "TAG changed from 0 to 1", "TAG changed from 1 to 2"}
+    assert {row["why"] for row in found["misses"]} == causes
+    assert "1 rank; rank 1 for" in command("report", file)
+
+    events = json.loads(trace.read_text())["traceEvents"]
+    assert [event["args"]["name"] for event in events if event["name"] == "process_name"] == ["rank 0", "rank 1"]
+    spans = [(event["pid"], event["name"]) for event in events if event["ph"] == "X" and event["ts"] >= 0]
+    assert spans.count((1, "compiled kernel scale")) == 3 <= spans.count((2, "waited for kernel scale"))
+
+
+def test_misses_after_an_edit_and_after_an_eviction(cluster, command):
+    def scenario(addend):
+        def run(rank):
+            import torch
+
+            source = f"import triton, triton.language as tl\n@triton.jit\ndef fill(x):\n    tl.store(x, {addend})\n"
+            (rank.run / "mine.py").write_text(source)
+            sys.path.insert(0, str(rank.run))
+            with compile_once.activate(report_file=rank.folder / "report.json"):
+                importlib.import_module("mine").fill[(1,)](torch.ones(1))
+
+        cluster.run(run)
+        return command("report", cluster.folder / "report.json", "--json")["misses"][0]["why"]
+
+    assert "had never compiled it" in scenario(1)
+    assert "its source" in scenario(2)
+    for entry in cluster.entries():
+        shutil.rmtree(entry)
+    assert "evicted or deleted" in scenario(1)
+
+
+def test_the_sample_of_format_1_opens_and_its_names_stay_text(command):
+    printed = command("report", SAMPLE)
+    assert "kernel add [2J" in printed and "\x1b" not in printed and "2.5 s of building was saved" in printed
+
+
+@given(st.data())
+def test_a_report_with_any_field_changed_is_read_or_refused_with_our_error(data):
+    fields = json.loads(SAMPLE.read_text())
+    holder = data.draw(st.sampled_from([fields, *fields["ranks"]["0"]["events"], fields["ranks"]["0"]["figures"]]))
+    holder[data.draw(st.sampled_from(sorted(holder)))] = data.draw(st.none() | st.floats() | st.text() | st.just([1]))
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "report.json")).write_text(json.dumps(fields))
+        assert main(["report", str(file), "--trace", f"{folder}/trace.json"]) in (0, 2)
