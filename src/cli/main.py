@@ -7,10 +7,10 @@ from importlib import metadata
 from types import ModuleType
 
 from ..core.errors import CompileOnceError
-from . import doctor, run, shm
+from . import cache, doctor, report, run, shm
 from .shell import CANNOT_RUN, OK
 
-_SUBCOMMANDS: tuple[ModuleType, ...] = (doctor, run, shm)
+_SUBCOMMANDS: tuple[ModuleType, ...] = (doctor, run, cache, report, shm)
 
 
 def make_parser() -> argparse.ArgumentParser:
