@@ -25,8 +25,10 @@ from typing import Any
 import psutil
 from torch.distributed import TCPStore
 
+from compile_once.core.cache import node
 from compile_once.core.cache.node import Entry
 from compile_once.core.cache.usage import Usage
+from compile_once.core.exchange import barrier
 from compile_once.core.exchange import link as links
 from compile_once.core.exchange.barrier import Visit
 from compile_once.core.exchange.claims import Claims, Patience
@@ -154,9 +156,7 @@ def one_rank(plan: Plan, rank: int, together: Any) -> Counter[str]:
 
 
 def some_ranks(plan: Plan, ranks: range, together: Any, results: Any) -> None:
-    from compile_once.core.exchange import barrier
-
-    barrier.ABSENT_S = PATIENCE_S
+    barrier.ABSENT_S = node.WRITE_LOCK_S = PATIENCE_S
     Meter.install()
     with ThreadPoolExecutor(len(ranks)) as pool:
         tallies = list(pool.map(lambda rank: one_rank(plan, rank, together), ranks))
@@ -183,14 +183,14 @@ def measure(ranks: int, kernels: int, store_mb: float) -> dict[str, Any]:
         crowd = [
             FORK.Process(target=some_ranks, args=(plan, share, together, results), daemon=True) for share in shares
         ]
+        other = TCPStore("127.0.0.1", port, wait_for_workers=False)
+        idle_rss, idle_sockets = server.memory_info().rss, len(server.net_connections())
         os.sched_setaffinity(0, cpus[1:] or cpus)
         for process in crowd:
             process.start()
         # The store and its other client get a core to themselves, as they would on a real host.
         for thread in (0, *(thread.id for thread in server.threads())):
             os.sched_setaffinity(thread, cpus[:1])
-        other = TCPStore("127.0.0.1", port, wait_for_workers=False)
-        idle_rss, idle_sockets = server.memory_info().rss, len(server.net_connections())
         together.wait()
         started, cpu_s = time.monotonic(), sum(server.cpu_times()[:2])
         latencies, peak_rss = [], 0
