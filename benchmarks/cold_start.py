@@ -1,7 +1,8 @@
 """Measures the time to the end of the first training step, with and without compile-once.
 
 A run is WORKLOAD:MODE:RANKS, from fresh cache folders. With `:warm` after it, it reuses those of the last run of the
-same workload, mode and size. With no runs given, the whole suite runs: about 35 minutes on one GPU and 16 cores.
+same workload, mode and size; in the mode `archive`, only its archive. With no runs given, the whole suite runs: about
+40 minutes on one GPU and 16 cores.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import platform
+import shutil
 import signal
 import socket
 import sys
@@ -36,6 +38,7 @@ SUITE = [
     *("gla:warmup:1:warm", "retention:stock:1", "retention:once:8", "retention:warmup:8"),
     *(f"{workload}:{mode}:8" for workload in ("gpt2", "liger") for mode in _BASELINES * 3),
     *("gpt2:stock:8:warm", "gpt2:once:8:warm"),
+    *("gla:archive:8", "gla:archive:8:warm", "gpt2:archive:8", "gpt2:archive:8:warm"),
 ]
 
 
@@ -67,6 +70,9 @@ def measure(run: Run, caches: Path, *, profile: bool) -> dict[str, Any]:
             variables = {"RANK": rank, "NODE_RANK": rank, "LOCAL_RANK": 0, "WORLD_SIZE": run.ranks}
             variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, compile_log.VARIABLE: folder / "compiles"}
             variables |= {"TRITON_CACHE_DIR": cache / "triton", "TORCHINDUCTOR_CACHE_DIR": cache / "inductor"}
+            if one_rank.MODES[run.mode].archived:
+                variables["COMPILE_ONCE_ARCHIVE"] = caches / "archive"
+                shutil.rmtree(cache, ignore_errors=True)
             text = {name: str(value) for name, value in variables.items()}
             arguments = (run.workload, run.mode, rank, text, folder / str(rank), profile)
             processes.append(multiprocessing.get_context("fork").Process(target=one_rank.main, args=arguments))

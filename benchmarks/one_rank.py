@@ -26,6 +26,7 @@ class Mode:
     title: str
     settings: dict[str, Any] | None = None  # None: without the library.
     folder_per_rank: bool = False
+    archived: bool = False  # A warm run keeps only the archive, as on new nodes.
 
 
 MODES = {
@@ -35,6 +36,7 @@ MODES = {
     "once": Mode("compile-once", {}),
     "warmup": Mode("compile-once, warmup=True", {"warmup": True}),
     "full-timing": Mode("compile-once, quick_tuning=False", {"quick_tuning": False}),
+    "archive": Mode("compile-once with an archive", {}, archived=True),
 }
 
 
@@ -90,6 +92,8 @@ def _in_raw_loop(
     meter.stop()
     if settings is not None:
         logging.getLogger("compile_once").debug("%s", job.report().summary())
+        if job.settings.archive:
+            job.close()
     return loss.item()
 
 

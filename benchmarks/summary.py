@@ -46,7 +46,8 @@ def medians(rows: list[Row]) -> dict[str, list[Row]]:
 
 def label(row: Row) -> str:
     title = "stock" if (row["mode"], row["ranks"]) == ("stock", 1) else MODES[row["mode"]].title
-    return f"{title}, {row['ranks']} rank{'s' * (row['ranks'] > 1)}{', warm' * row['warm']}"
+    again = ", new nodes" if MODES[row["mode"]].archived else ", warm"
+    return f"{title}, {row['ranks']} rank{'s' * (row['ranks'] > 1)}{again * row['warm']}"
 
 
 def tables(rows: list[Row]) -> str:
@@ -69,6 +70,7 @@ def broken_promises(rows: list[Row]) -> list[str]:
         expected = stock_loss.get(row["workload"], row["losses"][0])
         checks = {
             "a kernel was compiled twice": row["compiles"] == row["distinct"],
+            "a warm run compiled": not (row["warm"] and row["compiles"]),
             "ranks chose different winners": not row["split_keys"],
             f"the loss is not {expected}": all(
                 math.isclose(x, expected, rel_tol=_LOSS_TOLERANCE) for x in row["losses"]

@@ -123,3 +123,16 @@ def test_no_call_touches_the_heap_without_the_gil():
     """
     printed = subprocess.check_output([sys.executable, "-X", "dev", "-c", program], text=True)
     assert printed.split() == ["firstfirst", "b'firstfirst'", "b'firstfirst'", "2", "None"]
+
+
+def test_in_a_large_job_few_ranks_help_with_a_tuning_and_only_rank_0_polls_often(links):
+    port = links[0].seat.port
+    first, other = (Link(Seat("127.0.0.1", port, rank, 16_000), 60) for rank in (0, 1))
+    assert [claims_on(other).enlist("tuning") for _ in range(70)] == [True] * 64 + [False] * 6
+    assert all(claims_on(links[1]).enlist("tuning") for _ in range(70))
+    glances = []
+    for link in (first, other):
+        polls = link.polls(wake=lambda: glances.append(link.seat.rank) or len(glances) == 3)  # noqa: B023
+        next(polls), next(polls)
+        link.close()
+    assert other.pace_s == 4 and glances == [1, 1, 1]

@@ -5,11 +5,14 @@ import signal
 import sys
 import textwrap
 
+import filelock
 import pytest
 import torch.distributed as dist
 
 import compile_log
 import compile_once
+from compile_once.core.cache import node
+from compile_once.core.cache.node import NodeCache
 from rig import kernels, programs
 
 
@@ -115,3 +118,35 @@ def test_row_13_torchrun_restarts_the_workers_while_a_claim_is_held(cluster):
     output = programs.run(cluster, *command, env={"PYTHONPATH": os.pathsep.join(sys.path)})
     assert [each.rank for each in compile_log.read(cluster.folder / "compiles")] == [0, 0]
     assert "did not finish" not in output and "no progress" not in output
+
+
+@pytest.mark.any_stack
+@pytest.mark.parametrize("difference", ["gpu", "stack", "protocol"])
+def test_unlike_ranks_exchange_only_what_is_valid_for_both(cluster, difference):
+    def scenario(rank):
+        from chaos.job import make_unlike
+
+        make_unlike(rank, difference if rank.index >= 2 else None)
+        with compile_once.activate(wait_timeout_s=3600, leader_grace_s=0.1):
+            rank.init_group()
+            kernels.launch(0, 1)
+            rank.meet("done")
+        return set(rank.gpu.loaded)
+
+    outcome = cluster.run(scenario, ranks=4, nodes=4)
+    assert sorted(each.rank // 2 for each in outcome.compiles) == [0, 0, 1, 1] and not outcome.warnings
+    assert outcome[0] == outcome[1] and outcome[2] == outcome[3] and (outcome[0] == outcome[2]) == (difference != "gpu")
+
+
+@pytest.mark.any_stack
+def test_a_frozen_neighbours_locks_are_waited_for_once(tmp_path, monkeypatch):
+    timeouts, acquire = [], filelock.FileLock.acquire
+    frozen, waiter = NodeCache(tmp_path, tmp_path), NodeCache(tmp_path, tmp_path)
+    monkeypatch.setattr(node, "_AFTER_A_TIMEOUT_S", 0.01)
+    with frozen.building("a", 0), frozen.building("b", 0):
+        spy = lambda lock, timeout, **options: (timeouts.append(timeout), acquire(lock, 0, **options))
+        monkeypatch.setattr(filelock.FileLock, "acquire", spy)
+        for name in "ab":
+            with waiter.building(name, 120) as in_time:
+                assert not in_time
+    assert timeouts == [120, 0.01]

@@ -121,7 +121,7 @@ def _rank(rank, schedule):
     rank.gpu.real_launchers = schedule.launchers
     faulthandler.dump_traceback_later(HANG_S - 10)
     _shorten_deadlines()
-    _make_unlike(rank, schedule.unlike.get(rank.index))
+    make_unlike(rank, schedule.unlike.get(rank.index))
     _inject(rank, schedule)
     try:
         return _train(rank, schedule)
@@ -155,7 +155,7 @@ def _shorten_deadlines():
     placement.local_bases = lambda: [os.environ["TMPDIR"]]
 
 
-def _make_unlike(rank, how):
+def make_unlike(rank, how):
     from compile_once.core.compilers import versions, workshop
     from compile_once.core.exchange import link
 

@@ -47,7 +47,7 @@ class Visit:
             if verdict is None:
                 if left >= self._world_size:
                     verdict = self._link.call(partial(self._decide, verdict=_ALL_LEFT))
-                elif now - started > timeout_s or (left >= entered and now - changed > ABSENT_S):
+                elif now - started > timeout_s or (left >= entered and now - changed > ABSENT_S + self._link.pace_s):
                     verdict = self._link.call(lambda keys: self._decide(keys, self._missing(keys)))
                 elif now - started > NOTICE_S and left < entered and not noticed:
                     noticed = True

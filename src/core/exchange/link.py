@@ -115,9 +115,14 @@ class Link:
     def call(self, action: Callable[[Keys], _T]) -> _T:
         return self.result(self.submit(action))
 
+    @property
+    def pace_s(self) -> float:
+        """The mean pause between two polls of a rank other than 0."""
+        return min(self.seat.world_size / POLLS_PER_S, self.timeout_s / 4)
+
     def polls(self, wake: Callable[[], bool] = lambda: False) -> Iterator[float]:
         """Like `polls()`, but so seldom in a large job that the store's load stays the same. `wake` ends a pause."""
-        pace_s = min(self.seat.world_size / POLLS_PER_S, self.timeout_s / 4) if self.seat.rank else 0.0
+        pace_s = self.pace_s if self.seat.rank else 0.0
         for now in polls():
             yield now
             until = time.monotonic() + pace_s * _dice.uniform(0.5, 1.5)

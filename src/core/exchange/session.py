@@ -124,7 +124,7 @@ class Session:
     def sign_out(self, *, linger: bool) -> None:
         """With `linger`, wait briefly for the other ranks, which may still need the store that this rank hosts."""
         members = partial(Keys.add, key=f"{self.prefix}/members")
-        deadline = time.monotonic() + FAREWELL_S
+        deadline = time.monotonic() + FAREWELL_S + 2 * self.link.pace_s
         self.link.call(partial(members, amount=-1))
         for now in polls(0.02):
             if not linger or now > deadline or self.link.call(partial(members, amount=0)) <= 0:
