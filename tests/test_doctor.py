@@ -22,7 +22,7 @@ any_stack = pytest.mark.any_stack
 
 
 def doctor(rank, *options):
-    os.environ["XDG_CACHE_HOME"] = str(rank.cache)
+    os.environ.update(HOME=str(rank.cache), XDG_CACHE_HOME=str(rank.cache))
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         code = main(["doctor", *options])
     return code, printed.getvalue()
