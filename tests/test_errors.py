@@ -92,6 +92,28 @@ def test_a_later_launch_is_explained_as_it_leaves_a_scope_and_peers_name_the_ran
 
 
 @pytest.mark.any_stack
+def test_a_rank_that_waits_for_a_compile_names_the_rank_that_failed_at_it(cluster):
+    def scenario(rank):
+        from compile_once.core.exchange.claims import Claims
+
+        def fail():
+            rank.wait_for("waiting")
+            raise RuntimeError("Register allocation failed")
+
+        if rank.index == 0:
+            rank.before_each_compile(fail)
+        else:
+            Claims._is_overdue = lambda *_: rank.signal("waiting")
+        with compile_once.activate(leader_grace_s=60):
+            rank.init_group()
+            kernels.launch(0) if rank.index else failure_of(lambda: kernels.launch(0))
+            rank.meet("done")
+
+    said = "\n".join(cluster.run(scenario, ranks=2, nodes=2).logs[1])
+    assert re.search("INFO rank 0 failed at kernel scale: .*more registers than it is allowed", said)
+
+
+@pytest.mark.any_stack
 def test_an_error_that_ends_the_program_is_explained_and_others_are_left_alone(cluster):
     def scenario(rank):
         rank.gpu.real_launchers = True

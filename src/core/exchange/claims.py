@@ -176,7 +176,7 @@ class Claims:
         arrived: Callable[[], bool] = lambda: False,
     ) -> Record | Lease | None:
         started = progressed = time.monotonic()
-        seen, noticed, requests = None, False, 0
+        seen, noticed, has_waited, requests = None, False, False, 0
         for now in self.link.polls(arrived):
             if arrived():
                 return None
@@ -195,9 +195,11 @@ class Claims:
             elif before_claim is None and record.number != UPLOADING:
                 return None
             elif record.state is State.FAILED:
-                log.debug("rank %d failed at %s: %s", record.rank, label, printable(record.note))
+                say = log.info if has_waited and record.rank != self._rank else log.debug
+                say("rank %d failed at %s: %s", record.rank, label, printable(record.note, 600))
                 return Lease(name, None)
             elif record.state is State.CLAIMED:
+                has_waited = True
                 if self._is_overdue(record, label, now - progressed):
                     lease = self._claim(name, text) if before_claim else None
                     return Lease(name, lease.record if lease else None, overdue=True)
