@@ -31,10 +31,12 @@ from compile_once.core.cache.usage import Usage
 from compile_once.core.exchange import barrier
 from compile_once.core.exchange import link as links
 from compile_once.core.exchange.barrier import Visit
-from compile_once.core.exchange.claims import Claims, Patience
+from compile_once.core.exchange.claims import Claims
+from compile_once.core.exchange.patience import Patience
 from compile_once.core.exchange.session import Session
 from compile_once.core.faults import Faults
-from compile_once.core.supply import Item, Kind, Supply
+from compile_once.core.items import Item, Kind
+from compile_once.core.supply import Supply
 from compile_once.core.tally import Tally
 
 RANKS_PER_NODE = 8
@@ -157,6 +159,8 @@ def one_rank(plan: Plan, rank: int, together: Any) -> Counter[str]:
 
 def some_ranks(plan: Plan, ranks: range, together: Any, results: Any) -> None:
     barrier.ABSENT_S = node.WRITE_LOCK_S = PATIENCE_S
+    # A thousand threads that look at their node's disk as often as a rank does would leave no CPU for anything else.
+    node._POLL_S = links._GLANCE_S = max(links._GLANCE_S, plan.ranks / 2000)
     Meter.install()
     with ThreadPoolExecutor(len(ranks)) as pool:
         tallies = list(pool.map(lambda rank: one_rank(plan, rank, together), ranks))

@@ -13,8 +13,9 @@ from torch.distributed import TCPStore
 
 from compile_once.core.errors import DamagedEntryError
 from compile_once.core.exchange import blobs, wire
-from compile_once.core.exchange.claims import Claims, Lease, Patience
+from compile_once.core.exchange.claims import Claims, Lease
 from compile_once.core.exchange.link import PROTOCOL, Link, Seat
+from compile_once.core.exchange.patience import Patience
 from compile_once.core.exchange.records import Record, State
 
 RANKS = 4

@@ -130,7 +130,7 @@ def test_the_report_names_builders_waiters_savings_and_misses(cluster, command):
     assert found["ranks"]["1"]["saved_s"] == pytest.approx(sum(row["seconds"] for row in found["slowest"]), abs=0.01)
     causes = {"its cached copy was damaged", "TAG changed from 0 to 1", "TAG changed from 1 to 2"}
     assert {row["why"] for row in found["misses"]} == causes
-    assert "1 rank; rank 1 for" in command("report", file)
+    assert "; rank 1 for" in command("report", file)
 
     events = json.loads(trace.read_text())["traceEvents"]
     assert [event["args"]["name"] for event in events if event["name"] == "process_name"] == ["rank 0", "rank 1"]

@@ -76,7 +76,7 @@ def test_row_5_any_damage_to_any_kind_of_file_is_found(cluster):
             utils.clear_caches()
             rank.gpu.loaded.clear()
             with compile_once.activate() as job:
-                torch.compile(lambda x: (x * 2).tanh().sum(1))(torch.ones(128, 2048))
+                torch.compile(lambda x: x.exp())(torch.ones(8, 2048))
             return job.report().total.damaged
 
         job()

@@ -131,6 +131,7 @@ def test_activation_after_the_process_group_and_without_with(cluster):
     def scenario(rank):
         rank.init_group()
         job = compile_once.activate()
+        rank.meet("active")
         kernels.launch(0, 1)
         dist.destroy_process_group()
         kernels.launch(2 + rank.index)

@@ -12,7 +12,7 @@ from compile_once.core.cache.node import Entry, NodeCache
 from compile_once.core.cache.seals import Seals
 from compile_once.core.cache.usage import Usage, estimated_size
 from compile_once.core.exchange.link import Link, Seat
-from compile_once.core.supply import Item, Kind
+from compile_once.core.items import Item, Kind
 from rig import kernels
 from rig.exchange import Member
 
@@ -81,14 +81,16 @@ class TestTheStore:
     @pytest.fixture
     def members(self, tmp_path):
         self.server = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-        links = [Link(Seat("127.0.0.1", self.server.port, rank, 2), 60) for rank in range(2)]
+        self.links = links = [Link(Seat("127.0.0.1", self.server.port, rank, 2), 60) for rank in range(2)]
         members = [Member(link, tmp_path / str(link.seat.rank), store_bytes=1_000_000) for link in links]
         yield members
         for member in members:
             member.leave()
 
     def held(self):
-        return sum(len(self.server.get(key)) for key in self.server.list_keys())
+        for link in self.links:
+            link.call(lambda _: None)
+        return sum(len(self.server.compare_set(key, "?", "?")) for key in self.server.list_keys())
 
     def build(self, member, name, size):
         outcome = member.supply.obtain(Item(name, name, Kind.KERNEL))

@@ -12,7 +12,7 @@ from torch.distributed import TCPStore
 
 from compile_once.core.cache.node import Entry, NodeCache
 from compile_once.core.exchange.link import Link, Seat
-from compile_once.core.supply import Item, Kind
+from compile_once.core.items import Item, Kind
 from rig.exchange import Member
 
 RANKS, NODES = 24, 6

@@ -9,8 +9,9 @@ from dataclasses import asdict
 from . import resources
 from .compilers.workshop import DEFAULT_WAIT_S
 from .exchange import groups
-from .exchange.claims import Claims, Patience
+from .exchange.claims import Claims
 from .exchange.link import Link, Seat
+from .exchange.patience import Patience
 from .exchange.session import Session, open_link
 from .exchange.shelves import MAX_NAMES
 from .faults import Faults

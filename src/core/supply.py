@@ -5,10 +5,9 @@ import functools
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from enum import Enum
 from pathlib import Path
 
+from .build import LOCALLY, Build
 from .cache import entry as entry_format
 from .cache.entry import Files
 from .cache.node import Entry, NodeCache, write_files
@@ -19,28 +18,13 @@ from .exchange.blobs import digest_of
 from .exchange.claims import Claims, Lease
 from .exchange.records import Record
 from .faults import Faults
-from .log import describe, log
+from .items import Item, Kind
+from .log import log
 from .tally import Tally
 from .timeline import Event
 
-_LOCALLY = "this rank builds what it needs itself"
 _FETCH_TRIES = 3
 _NOTABLE_WAIT_S = 0.02
-
-
-class Kind(Enum):
-    """The value is the figure that counts a build. Intact kernels and launchers are never replaced; winners are."""
-
-    KERNEL = "compiled"
-    LAUNCHER = "launchers"
-    WINNER = "tuned"
-
-
-@dataclass(frozen=True)
-class Item:
-    name: str
-    label: str
-    kind: Kind
 
 
 class Supply:
@@ -66,22 +50,22 @@ class Supply:
         self.faults = faults
         self.wait_timeout_s = wait_timeout_s
         self._run = run
-        self._peers = peers
+        self.peers = peers
         self._for_peers = for_peers
         self._since = since
-        self._archive = archive
+        self.archive = archive
         self._has_other_writers = has_other_writers
         self._spare: NodeCache | None = None
-        self._counted: set[str] = set()
-        self._damaged: set[str] = set()
+        self.counted: set[str] = set()
+        self.found_damaged: set[str] = set()
 
     def obtain(self, item: Item, before_claim: Callable[[], object] = lambda: None) -> "Entry | Build":
         """The entry, or the duty to build it. Waits for a peer that is building it, up to the deadline."""
         lease, alone = None, False
-        with self.faults.shield("sharing a kernel", _LOCALLY):
+        with self.faults.shield("sharing a kernel", LOCALLY):
             if entry := self._local(item):
                 return entry
-            if claims := self._peers():
+            if claims := self.peers():
                 alone = True
                 if isinstance(outcome := self._await(item, claims, before_claim), Entry):
                     return outcome
@@ -105,13 +89,13 @@ class Supply:
 
     def find(self, item: Item) -> Entry | None:
         """The entry, if the node, a peer or the archive already has it."""
-        with self.faults.shield("sharing a kernel", _LOCALLY):
+        with self.faults.shield("sharing a kernel", LOCALLY):
             if entry := self._local(item):
                 return entry
-            if not (claims := self._peers()):
+            if not (claims := self.peers()):
                 return self._restore(item, None)
             record = claims.find(item.name, item.label)
-            if self._archive and not record:  # One rank asks the archive for all.
+            if self.archive and not record:  # One rank asks the archive for all.
                 if lease := claims.reserve(item.name):
                     return self._restore(item, lease)
                 record = claims.find(item.name, item.label)
@@ -121,15 +105,15 @@ class Supply:
 
     def enlist(self, item: Item) -> bool:
         """Whether this rank should help with a piece of work that all ranks come to."""
-        with self.faults.shield("sharing a kernel", _LOCALLY):
-            if claims := self._peers():
+        with self.faults.shield("sharing a kernel", LOCALLY):
+            if claims := self.peers():
                 return claims.enlist(item.name)
         return True
 
     def try_build(self, item: Item) -> "Build | None":
         """The duty to build an entry, unless someone has it or is building it. Never waits, and never fetches."""
-        with self.faults.shield("sharing a kernel", _LOCALLY):
-            claims = self._peers()
+        with self.faults.shield("sharing a kernel", LOCALLY):
+            claims = self.peers()
             if self.cache.has(item.name):
                 if claims:
                     claims.offer(item.name)
@@ -145,17 +129,17 @@ class Supply:
     def settled(self, items: Sequence[Item]) -> list[bool]:
         """For each item, whether `obtain` would return without waiting for a build."""
         missing = [item.name for item in items if not self.cache.has(item.name)]
-        with self.faults.shield("sharing a kernel", _LOCALLY):
-            if missing and (claims := self._peers()):
+        with self.faults.shield("sharing a kernel", LOCALLY):
+            if missing and (claims := self.peers()):
                 missing = [name for name, busy in zip(missing, claims.under_way(missing), strict=True) if busy]
         return [item.name not in missing for item in items]
 
     def adopt(self, item: Item, files: Files) -> Entry:
         """Take in an entry that arrived by another road. The node's own copy wins, if it has one."""
         if not (entry := self._local(item)):
-            self._count(item, "cached", files)
+            self.count(item, "cached", files)
             entry = self._install_in_turn(item, files)
-            if claims := self._peers():
+            if claims := self.peers():
                 claims.offer(item.name)
         return entry
 
@@ -181,7 +165,7 @@ class Supply:
         for _ in range(_FETCH_TRIES):
             was_here = self.cache.has(item.name)  # And so is damaged.
             with self._waiting(item, lambda: getattr(outcome, "rank", None)):  # noqa: B023
-                arrived = (lambda: False) if was_here else functools.partial(self.cache.has, item.name)
+                arrived = None if was_here else functools.partial(self.cache.has, item.name)
                 outcome = claims.acquire(item.name, item.label, before_claim, arrived)
             if isinstance(outcome, Lease):
                 return outcome
@@ -217,8 +201,8 @@ class Supply:
                 entry = self.cache.intact(item.name)
             # A user's own cache manager may keep its files in the same folder, before there is an entry.
             is_ours = self.cache.has(item.name) or not self._has_other_writers
-            if not entry and is_ours and item.name not in self._damaged:
-                self._damaged.add(item.name)
+            if not entry and is_ours and item.name not in self.found_damaged:
+                self.found_damaged.add(item.name)
                 self.tally.add("damaged")
                 log.warning("the cached copy of %s is damaged (%s) and is being replaced", item.label, error)
         return entry or (self._spare.intact(item.name) if self._spare else None)
@@ -226,12 +210,12 @@ class Supply:
     def _local(self, item: Item) -> Entry | None:
         if not (entry := self._read(item)):
             return None
-        self._count(item, "received" if self.is_from_this_job(entry) else "cached", entry.files)
+        self.count(item, "received" if self.is_from_this_job(entry) else "cached", entry.files)
         if item.kind is Kind.WINNER:
             # Nodes may bring different winners from earlier jobs.
-            agreed = self._publish(item, entry.files)
+            agreed = self.publish(item, entry.files)
             return entry if agreed == entry.files else self._install_in_turn(item, agreed)
-        if claims := self._peers():
+        if claims := self.peers():
             claims.offer(item.name, entry.written_at)
         return entry
 
@@ -240,11 +224,13 @@ class Supply:
             entry = self.cache.intact(item.name)
             if entry and item.kind is Kind.WINNER and digest_of(self._encode(item.name, entry.files)) != record.token:
                 entry = None
-            if entry is None:
+            if entry:
+                claims.offer(item.name, entry.written_at)
+            else:
                 files = self._download(item, claims, record)
-                entry = self._install(item, files) if files else None
+                entry = self.install(item, files) if files else None
         if entry:
-            self._count(item, "received", entry.files, record.rank)
+            self.count(item, "received", entry.files, record.rank)
         return entry
 
     def _encode(self, name: str, files: Files) -> bytes:
@@ -256,13 +242,13 @@ class Supply:
         except DamagedEntryError as error:
             if claims.stands(item.name, record):
                 self.tally.add("damaged")
-                log.warning("%s from rank %d is damaged (%s); %s", item.label, record.rank, error, _LOCALLY)
+                log.warning("%s from rank %d is damaged (%s); %s", item.label, record.rank, error, LOCALLY)
             return None
 
-    def _publish(self, item: Item, files: Files) -> Files:
+    def publish(self, item: Item, files: Files) -> Files:
         """Gives the files that the job agrees on, which are another rank's if it published first."""
         with self.faults.shield("publishing a kernel", "other ranks build it themselves"):
-            if claims := self._peers():
+            if claims := self.peers():
                 data = self._encode(item.name, files)
                 if (record := claims.publish(item.name, data)).token != digest_of(data):
                     return self._download(item, claims, record) or files
@@ -270,9 +256,9 @@ class Supply:
 
     def _install_in_turn(self, item: Item, files: Files) -> Entry:
         with self.cache.writing(item.name):
-            return self._install(item, files)
+            return self.install(item, files)
 
-    def _install(self, item: Item, files: Files) -> Entry:
+    def install(self, item: Item, files: Files) -> Entry:
         replace = item.kind is Kind.WINNER
         with self.faults.shield("storing a kernel", "it is used without being cached"):
             try:
@@ -288,77 +274,10 @@ class Supply:
             log.warning("%s cannot be written (%s), so new kernels go to %s", self.cache.root, error, root)
         return self._spare
 
-    def _count(self, item: Item, figure: str, files: Files, peer: int | None = None) -> None:
-        if item.name not in self._counted:
-            self._counted.add(item.name)
+    def count(self, item: Item, figure: str, files: Files, peer: int | None = None) -> None:
+        if item.name not in self.counted:
+            self.counted.add(item.name)
             self.tally.add("saved_s", cost_s := entry_format.cost_of(files))
             self.tally.record(Event(figure, item.label, item.name, cost_s=cost_s, peer=peer))
             if item.kind is Kind.KERNEL:
                 self.tally.add(figure)
-
-
-class Build:
-    """The duty to build one entry. It ends with `finish` or `abandon`, and peers wait until then."""
-
-    def __init__(self, supply: Supply, item: Item, lease: Lease | None) -> None:
-        self.item = item
-        self._supply = supply
-        self._lease = lease
-        self._held = contextlib.ExitStack()
-        self._started = time.monotonic()
-        self.why = "its cached copy was damaged" if item.name in supply._damaged else ""
-
-    def lock(self, timeout_s: float) -> bool:
-        return self._held.enter_context(self._supply.cache.building(self.item.name, timeout_s))
-
-    def unless_built(self) -> Entry | None:
-        """The entry, if a neighbour finished it meanwhile or the archive has it. Otherwise the build starts now."""
-        supply = self._supply
-        with supply.faults.shield("reading the node's cache", _LOCALLY):
-            if entry := supply.cache.intact(self.item.name):
-                supply._count(self.item, "received", entry.files)
-                return self._conclude(entry.files)
-            if entry := self.from_archive():
-                return entry
-        self._started = time.monotonic()
-        self._held.enter_context(supply.tally.working("tune_s" if self.item.kind is Kind.WINNER else "compile_s"))
-        return None
-
-    def from_archive(self) -> Entry | None:
-        supply = self._supply
-        if supply._archive and (files := supply._archive(self.item.name)):
-            supply._count(self.item, "restored", files)
-            return self._conclude(files)
-        return None
-
-    def progress(self) -> None:
-        if self._lease and (claims := self._supply._peers()):
-            claims.renew(self._lease)
-
-    def finish(self, files: Files, *, built: bool = True) -> Entry:
-        """Gives the entry to use, which is a peer's if the peer published first."""
-        if built:
-            self._supply._counted.add(self.item.name)
-            self._supply.tally.add(figure := self.item.kind.value)
-            seconds = time.monotonic() - self._started
-            self._supply.tally.record(Event(figure, self.item.label, self.item.name, seconds, why=self.why))
-            files = {**files, entry_format.COST: f"{seconds:.3f}".encode()}
-        else:
-            self._supply._count(self.item, "cached", files)
-        return self._conclude(files)
-
-    def abandon(self, error: BaseException | None = None) -> None:
-        """Does nothing after `finish`. An interruption is no fault of the kernel, so one peer takes over."""
-        lease, self._lease = self._lease, None
-        self._held.close()
-        if lease and (claims := self._supply._peers()):
-            claims.release(lease, describe(error) if isinstance(error, Exception) else None)
-
-    def _conclude(self, files: Files) -> Entry:
-        supply = self._supply
-        try:
-            # Neighbours that see the publication wait on this lock, and so fetch nothing.
-            with supply.cache.writing(self.item.name):
-                return supply._install(self.item, supply._publish(self.item, files))
-        finally:
-            self.abandon()

@@ -1,6 +1,7 @@
 """A rank as the exchange sees it, with no compiler: the real session, supply and node cache."""
 
-from compile_once.core.exchange.claims import DEFAULT_STORE_BYTES, Patience
+from compile_once.core.exchange.claims import DEFAULT_STORE_BYTES
+from compile_once.core.exchange.patience import Patience
 from compile_once.core.exchange.session import Session
 from compile_once.core.faults import Faults
 from compile_once.core.supply import Supply

@@ -11,8 +11,8 @@ from triton.runtime.jit import JITFunction
 
 from .. import tensors
 from ..faults import users_code
+from ..items import Item
 from ..patches import Patches
-from ..supply import Item
 from . import device, explain, manager, winners
 from .pool import Task
 from .timer import Bench

@@ -12,8 +12,8 @@ from typing import Any
 
 from ..cache import entry as entry_format
 from ..errors import DamagedEntryError
+from ..items import Item, Kind
 from ..patches import Patches
-from ..supply import Item, Kind
 from . import ir, workshop
 from .workshop import Workshop
 

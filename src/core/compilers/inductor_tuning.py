@@ -7,9 +7,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from ..build import Build
 from ..faults import users_code
 from ..patches import Patches
-from ..supply import Build
 from . import device, winners, workshop
 from .dropouts import Dropouts
 from .winners import Timing, Verdict

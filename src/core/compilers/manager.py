@@ -13,10 +13,11 @@ from typing import Any
 
 from triton.runtime.cache import CacheManager, FileCacheManager
 
+from ..build import Build
 from ..cache.entry import without_cost
 from ..cache.node import Entry
+from ..items import Item, Kind
 from ..log import printable
-from ..supply import Build, Item, Kind
 from . import ir, late, misses, workshop
 from .workshop import Workshop
 

@@ -5,9 +5,9 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from ..build import Build
 from ..exchange.link import polls
 from ..log import log
-from ..supply import Build
 from . import device, timer
 from .candidates import Candidates
 from .dropouts import Dropouts

@@ -131,7 +131,8 @@ def _decide(shop: Workshop, candidates: Candidates, key: dict[str, str]) -> Verd
     elif device.is_capturing():
         return None
     else:
-        if shop.settings.share_work or (shop.provisional is not None and shop.rank() == 0):
+        helps = shop.settings.share_work and (shop.rank() == 0 or shop.supply.enlist(item))
+        if helps or (shop.provisional is not None and shop.rank() == 0):
             candidates.queue()
         if shop.provisional is not None and (choice := _scout(candidates, shop.provisional)):
             return choice

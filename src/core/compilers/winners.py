@@ -14,11 +14,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..build import Build
 from ..cache.node import Entry
 from ..errors import DamagedEntryError
 from ..faults import users_code
+from ..items import Item, Kind
 from ..log import printable
-from ..supply import Build, Item, Kind, Supply
+from ..supply import Supply
 from . import device
 
 FORMAT = 1

@@ -12,6 +12,7 @@ from ..log import log
 from .attempt import sign_in
 from .claims import NOTICE_S
 from .link import Keys, Link
+from .vote import name_ranks
 
 ABSENT_S = 5.0
 _ALL_LEFT = "ok"
@@ -84,13 +85,8 @@ class Visit:
     def _missing(self, keys: Keys) -> str:
         entered, left = ({int(rank) for rank in keys.peek(self._key(part)).split()} for part in ("entered", "left"))
         groups = {"did not enter": set(range(self._world_size)) - entered, "did not finish": entered - left}
-        return " and ".join(f"{_name_ranks(ranks)} {what}" for what, ranks in groups.items() if ranks) or _ALL_LEFT
+        return " and ".join(f"{name_ranks(ranks)} {what}" for what, ranks in groups.items() if ranks) or _ALL_LEFT
 
     def _give_notice(self, keys: Keys) -> None:
         if keys.add(self._key("notice"), 1) == 1:
             log.info("rank %d is waiting at barrier %r: so far %s", self._rank, self._name, self._missing(keys))
-
-
-def _name_ranks(ranks: set[int], most: int = 8) -> str:
-    more = f" and {len(ranks) - most} more" * (len(ranks) > most)
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, sorted(ranks)[:most]))}{more}"

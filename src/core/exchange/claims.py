@@ -14,12 +14,12 @@ from ..log import log, printable
 from . import blobs, shelves
 from .budget import Budget, Roll
 from .link import Keys, Link
+from .patience import Patience
 from .records import UPLOADING, Record, State
 
 NOTICE_S = 5.0
 MOST_HELPERS = 64
 DEFAULT_STORE_BYTES = 512 << 20
-_SUSPECT_WAIT_S = 0.5
 _MOST_REQUESTS = 8
 _RELEASED = str(Record())
 
@@ -32,20 +32,6 @@ class Lease:
     record: Record | None
     overdue: bool = False
     renewed_at: float = 0.0
-
-
-@dataclass
-class Patience:
-    """How long this process waits, and what it has learnt of its peers."""
-
-    grace_s: float
-    timeout_s: Callable[[], float]
-    leader_serves: bool = True
-
-    def left_waiting(self) -> None:
-        # Halving bounds the grace that a rank pays in its whole life at twice the setting.
-        self.leader_serves = False
-        self.grace_s /= 2
 
 
 class Claims:
@@ -66,10 +52,11 @@ class Claims:
         self._stack = stack
         self._own_node = own_node
         self._patience = patience
-        self._suspects: set[object] = set()
+        self._suspects = patience.suspects
         self._budget = Budget(store_bytes)
         self._roll = Roll()
         self._joined_at = time.time()
+        self._is_follower = self._rank not in (0, own_node.rank)
 
     def find(self, name: str, label: str) -> Record | None:
         """The publication, if there is one or a warm node can make one. Never waits for a build."""
@@ -81,9 +68,11 @@ class Claims:
         name: str,
         label: str,
         before_claim: Callable[[], object] = lambda: None,
-        arrived: Callable[[], bool] = lambda: False,
+        arrived: Callable[[], bool] | None = None,
     ) -> Record | Lease | None:
         """Wait for the publication, or for this process's turn to build. Gives `None` if `arrived` comes true first."""
+        if arrived and self._is_follower and self._patience.leaves_it_to_the_node(arrived, self.link.pace_s):
+            return None
         return self._wait(name, label, before_claim, arrived)
 
     def try_acquire(self, name: str) -> Lease | None:
@@ -151,7 +140,8 @@ class Claims:
     def offer(self, name: str, written_at: float = 0.0) -> None:
         """Say that this node has an entry, and upload it if a peer is building it. Does not wait."""
         # What reached the node after we joined came through the store, unless another job shares the cache.
-        if written_at > self._joined_at and self._rank not in (0, self._own_node.rank):
+        if written_at > self._joined_at and self._is_follower:
+            self._patience.node_serves = True
             return
 
         def post(keys: Keys) -> None:
@@ -173,8 +163,9 @@ class Claims:
         name: str,
         label: str,
         before_claim: Callable[[], object] | None,
-        arrived: Callable[[], bool] = lambda: False,
+        arrived: Callable[[], bool] | None = None,
     ) -> Record | Lease | None:
+        arrived = arrived or (lambda: False)
         started = progressed = time.monotonic()
         seen, noticed, has_waited, requests = None, False, False, 0
         for now in self.link.polls(arrived):
@@ -200,13 +191,13 @@ class Claims:
                 return Lease(name, None)
             elif record.state is State.CLAIMED:
                 has_waited = True
-                if self._is_overdue(record, label, now - progressed):
+                if self._patience.is_overdue(record.rank, self._rank, label, now - progressed):
                     lease = self._claim(name, text) if before_claim else None
                     return Lease(name, lease.record if lease else None, overdue=True)
                 if now - started > NOTICE_S and not noticed:
                     noticed = True
                     self._give_notice(name, label, record, now - started)
-            elif before_claim and not self._defers_to_leader(now - started):
+            elif before_claim and not (self._rank and self._patience.defers_to_leader(now - started)):
                 before_claim()
                 if lease := self._claim(name, text):
                     return lease
@@ -252,28 +243,6 @@ class Claims:
     def _amend(self, lease: Lease, record: Record) -> None:
         self.link.submit(partial(Keys.swap, key=self._key(lease.name), old=str(lease.record), new=str(record)))
         lease.record = record
-
-    def _defers_to_leader(self, waited_s: float) -> bool:
-        patience = self._patience
-        if self._rank == 0 or not patience.leader_serves or 0 in self._suspects:
-            return False
-        if waited_s < min(patience.grace_s, patience.timeout_s()):
-            return True
-        patience.left_waiting()
-        return False
-
-    def _is_overdue(self, claim: Record, label: str, silent_s: float) -> bool:
-        if claim.rank in self._suspects:
-            return silent_s > _SUSPECT_WAIT_S
-        if silent_s <= self._patience.timeout_s():
-            return False
-        self._suspects.add(claim.rank)
-        log.warning(
-            "rank %d has made no progress on %s for %.0f s, so rank %d does the work itself. "
-            "If that rank is only slow, raise wait_timeout_s.",
-            *(claim.rank, label, silent_s, self._rank),
-        )
-        return True
 
     def _give_notice(self, name: str, label: str, claim: Record, waited_s: float) -> None:
         """Only the first waiter speaks, or a thousand ranks would print a thousand lines."""

@@ -9,8 +9,9 @@ from typing import Any
 
 from .attempt import sign_in
 from .blobs import CHUNK_BYTES
-from .claims import DEFAULT_STORE_BYTES, Claims, Patience
+from .claims import DEFAULT_STORE_BYTES, Claims
 from .link import Keys, Link, Seat, polls
+from .patience import Patience
 from .records import Record
 from .shelves import Mailbox
 
