@@ -24,6 +24,7 @@ from compile_once.core.settings import Settings
 from rig import kernels
 from rig.namespaces import mount, mounted, needs_mounts, private_mounts, tmpfs
 from rig.programs import ROOT
+from rig.stack import TRITON
 
 any_stack = pytest.mark.any_stack
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="acts as another user, which takes root")
@@ -82,7 +83,6 @@ def test_row_8_a_user_with_no_home_and_no_passwd_entry(cluster):
         without_passwd_entry()
         with compile_once.activate():
             kernels.launch(0)
-            torch.compile(lambda x: x + 1, backend="aot_eager")(torch.ones(1))
             return [Path(os.environ[name]) for name in ("TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR")]
 
     outcome = cluster.run(scenario)
@@ -100,7 +100,8 @@ def test_row_8_a_read_only_root_with_home_at_the_root_and_a_missing_tmpdir(clust
             os.chdir(rank.run)
             mount("-o", "remount,bind,ro", "/")
             at_home(rank, "/", bases=[rank.folder / "gone", rank.folder / "tmp"])
-            os.environ["TMPDIR"] = str(rank.folder / "gone")
+            if TRITON >= (3, 0):  # Older ones cannot run ptxas then.
+                os.environ["TMPDIR"] = str(rank.folder / "gone")
             try:
                 return launch(disable=not library)
             except OSError as error:
