@@ -5,7 +5,7 @@ JOBS ?= 2
 PYTEST = -m pytest -n $(JOBS) --dist worksteal $(ARGS)
 EVERY_STACK = not gpu and not foundry and not any_stack
 
-.PHONY: demo test test-current test-composer test-legacy test-foundry test-gpu lint benchmark
+.PHONY: demo test test-current test-composer test-legacy test-foundry test-gpu test-nfs lint benchmark
 .NOTPARALLEL:
 
 demo: $(VENVS)/current/.ready
@@ -21,6 +21,9 @@ test-composer test-legacy: test-%: $(VENVS)/%/.ready
 
 test-foundry test-gpu: test-%: $(VENVS)/%/.ready
 	$(<D)/bin/python $(PYTEST) -m $* tests/test_$*.py
+
+test-nfs: $(VENVS)/current/.ready
+	PYTHONPATH="tests:$$PYTHONPATH" nice $(<D)/bin/python -m nfs $(ARGS)
 
 lint: $(VENVS)/current/.ready
 	$(<D)/bin/ruff check .
