@@ -15,7 +15,7 @@ import pytest
 
 import compile_once
 from compile_once.core.guards import build_lock, extensions
-from rig.namespaces import mounted
+from rig.namespaces import mount, mounted, needs_mounts, private_mounts, tmpfs
 from rig.ranks import wait_until
 
 PATH = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
@@ -207,6 +207,30 @@ def test_an_old_lock_from_another_node_is_left_and_a_node_builds_once_elsewhere(
     assert outcome.values == [(elsewhere, elsewhere)] * 2 and elsewhere.is_relative_to(cluster.folder / "tmp")
     assert lock.stat().st_mtime == 1
     assert len(outcome.warnings) == 2 and all(str(lock) in line for line in outcome.warnings)
+
+
+@pytest.mark.any_stack
+@needs_mounts
+def test_a_stock_lock_is_judged_in_a_container_and_never_on_a_host_that_serves_nfs(cluster):
+    def scenario(rank):
+        from torch.utils.file_baton import FileBaton
+
+        private_mounts()
+        tmpfs("layers")
+        for layer in ("lower", "upper", "work"):
+            os.mkdir(f"layers/{layer}")
+        mount("-t", "overlay", "-o", "lowerdir=layers/lower,upperdir=layers/upper,workdir=layers/work", "image", "root")
+        lock, baton = build_lock.BuildLock(rank.run / "root"), FileBaton("root/lock")
+        assert baton.try_acquire()
+        verdicts = [lock.builder()]
+        os.close(baton.fd)
+        verdicts.append(lock.builder())
+        tmpfs("/proc/fs")
+        os.mkdir("/proc/fs/nfsd")
+        Path("/proc/fs/nfsd/threads").write_text("8\n")
+        return [verdict.name for verdict in (*verdicts, lock.builder())]
+
+    assert cluster.run(scenario)[0] == ["ALIVE", "DEAD", "UNKNOWN"]
 
 
 @pytest.mark.any_stack
