@@ -7,12 +7,13 @@ from importlib import metadata
 from types import ModuleType
 
 from ..core.errors import CompileOnceError
-from .shell import CANNOT_RUN
+from . import cache, doctor, report, run, shm
+from .shell import CANNOT_RUN, OK
 
-_SUBCOMMANDS: tuple[ModuleType, ...] = ()
+_SUBCOMMANDS: tuple[ModuleType, ...] = (doctor, run, cache, report, shm)
 
 
-def main(words: Sequence[str] | None = None) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="compile-once",
         description="Compile and tune each Triton kernel once per PyTorch job.",
@@ -22,9 +23,17 @@ def main(words: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for subcommand in _SUBCOMMANDS:
         subcommand.register(commands)
-    arguments = parser.parse_args(words)
+    return parser
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    arguments = make_parser().parse_args(words)
     try:
-        return int(arguments.handler(arguments))
+        outcome = arguments.handler(arguments)
     except CompileOnceError as error:
         print(f"compile-once: {error}", file=sys.stderr)
         return CANNOT_RUN
+    if not callable(outcome):
+        return int(outcome)
+    outcome()  # The user's program. Its errors are its own, even those of the library's type.
+    return OK
