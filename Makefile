@@ -5,7 +5,11 @@ JOBS ?= 2
 PYTEST = -m pytest -n $(JOBS) --dist worksteal $(ARGS)
 EVERY_STACK = not gpu and not foundry and not any_stack
 
-.PHONY: demo test test-current test-composer test-legacy test-foundry test-gpu test-nfs lint benchmark
+# pip would compile all of torch and its kin, of which the tests import a small part.
+unexport PYTHONDONTWRITEBYTECODE
+INSTALL = -m pip install --quiet --no-compile
+
+.PHONY: demo test test-current test-composer test-legacy test-foundry test-gpu test-nfs test-chaos lint benchmark
 .NOTPARALLEL:
 
 demo: $(VENVS)/current/.ready
@@ -13,7 +17,7 @@ demo: $(VENVS)/current/.ready
 
 test: test-current test-composer test-legacy
 
-test-current: $(VENVS)/current/.ready
+test-current: $(VENVS)/current/.ready $(VENVS)/servers
 	$(<D)/bin/python $(PYTEST)
 
 test-composer test-legacy: test-%: $(VENVS)/%/.ready
@@ -25,6 +29,9 @@ test-foundry test-gpu: test-%: $(VENVS)/%/.ready
 test-nfs: $(VENVS)/current/.ready
 	PYTHONPATH="tests:$$PYTHONPATH" nice $(<D)/bin/python -m nfs $(ARGS)
 
+test-chaos: $(VENVS)/current/.ready
+	PYTHONPATH="tests:examples:$$PYTHONPATH" $(<D)/bin/python -m chaos $(ARGS)
+
 lint: $(VENVS)/current/.ready
 	$(<D)/bin/ruff check .
 	$(<D)/bin/ruff format --check .
@@ -34,11 +41,16 @@ benchmark: $(VENVS)/gpu/.ready
 	$(<D)/bin/python benchmarks/cold_start.py $(ARGS)
 	$(<D)/bin/torchrun --standalone --nproc-per-node 2 benchmarks/launch_overhead.py
 
+$(VENVS)/servers:
+	micromamba create --yes --quiet --prefix $(abspath $@) --channel conda-forge minio-server redis-server || \
+		echo "The tests on S3 and Redis are skipped, unless minio and redis-server are on the PATH."
+
 .PRECIOUS: $(VENVS)/%/.ready
 $(VENVS)/%/.ready: requirements/%.txt requirements/tools.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; v = sys.version_info[:2]; "$*" in ("current", "gpu") or v <= (3, 12) or sys.exit( \
 		"The $* stack needs Python 3.10 to 3.12, not %d.%d. Try: make test PYTHON=python3.12" % v)'
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --upgrade pip
-	$(@D)/bin/python -m pip install --quiet -r requirements/$*.txt -r requirements/tools.txt --editable .
+	$(@D)/bin/python $(INSTALL) --upgrade pip
+	$(@D)/bin/python $(INSTALL) -r requirements/$*.txt -r requirements/tools.txt
+	flock $(VENVS) $(@D)/bin/python $(INSTALL) --editable .
 	touch $@

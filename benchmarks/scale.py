@@ -157,11 +157,12 @@ def one_rank(plan: Plan, rank: int, together: Any) -> Counter[str]:
     return Counter(tally.counts())
 
 
-def some_ranks(plan: Plan, ranks: range, together: Any, results: Any) -> None:
+def some_ranks(plan: Plan, ranks: range, processes: Any, results: Any) -> None:
     barrier.ABSENT_S = node.WRITE_LOCK_S = PATIENCE_S
     # A thousand threads that look at their node's disk as often as a rank does would leave no CPU for anything else.
     node._POLL_S = links._GLANCE_S = max(links._GLANCE_S, plan.ranks / 2000)
     Meter.install()
+    together = threading.Barrier(len(ranks), action=processes.wait)
     with ThreadPoolExecutor(len(ranks)) as pool:
         tallies = list(pool.map(lambda rank: one_rank(plan, rank, together), ranks))
     results.put((Meter.counts, sum(tallies, Counter())))
@@ -174,16 +175,13 @@ def serve(ports: Any) -> None:
 
 
 def measure(ranks: int, kernels: int, store_mb: float) -> dict[str, Any]:
-    results, together = FORK.Queue(), FORK.Barrier(ranks + 1, timeout=3600)
+    # Rank 0, for which all wait, does not have to compete for a GIL.
+    shares = [range(1), *(range(at, min(at + RANKS_PER_PROCESS, ranks)) for at in range(1, ranks, RANKS_PER_PROCESS))]
+    results, together = FORK.Queue(), FORK.Barrier(len(shares) + 1, timeout=3600)
     (host := FORK.Process(target=serve, args=(results,), daemon=True)).start()
     port, server, cpus = results.get(), psutil.Process(host.pid), sorted(os.sched_getaffinity(0))
     with tempfile.TemporaryDirectory() as folder:
         plan = Plan(ranks, kernels, int(store_mb * 1e6), port, Path(folder))
-        # Rank 0, for which all wait, does not have to compete for a GIL.
-        shares = [
-            range(1),
-            *(range(1, ranks)[at : at + RANKS_PER_PROCESS] for at in range(0, ranks - 1, RANKS_PER_PROCESS)),
-        ]
         crowd = [
             FORK.Process(target=some_ranks, args=(plan, share, together, results), daemon=True) for share in shares
         ]
@@ -198,7 +196,7 @@ def measure(ranks: int, kernels: int, store_mb: float) -> dict[str, Any]:
         together.wait()
         started, cpu_s = time.monotonic(), sum(server.cpu_times()[:2])
         latencies, peak_rss = [], 0
-        while together.n_waiting < ranks and all(process.is_alive() for process in crowd):
+        while together.n_waiting < len(crowd) and all(process.is_alive() for process in crowd):
             before = time.perf_counter()
             other.check(["heartbeat"])
             latencies.append(1e3 * (time.perf_counter() - before))
@@ -207,7 +205,7 @@ def measure(ranks: int, kernels: int, store_mb: float) -> dict[str, Any]:
         together.wait()
         seconds, cpu_s = time.monotonic() - started, sum(server.cpu_times()[:2]) - cpu_s
         connections = len(server.net_connections()) - idle_sockets
-        held = sum(len(key) + len(other.get(key)) for key in other.list_keys())
+        held = sum(len(key) + len(other.compare_set(key, "?", "?")) for key in other.list_keys())
         together.wait()
         counts, tally = (sum(each, Counter()) for each in zip(*(results.get() for _ in crowd), strict=True))
         for process in crowd:

@@ -83,6 +83,7 @@ def test_row_8_a_user_with_no_home_and_no_passwd_entry(cluster):
         without_passwd_entry()
         with compile_once.activate():
             kernels.launch(0)
+            torch.compile(lambda x: x + 1, backend="aot_eager")(torch.ones(1))
             return [Path(os.environ[name]) for name in ("TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR")]
 
     outcome = cluster.run(scenario)

@@ -36,7 +36,8 @@ class Compilers:
 
     def install(self, share_of_cpus: Callable[[], int]) -> None:
         inductors = self._place("Inductor", versions.inductors_folder(), private=False)
-        if inductors != versions.inductors_folder():
+        # Set even if the folder stays: torch 2.7 cannot name it for a user who has no passwd entry.
+        if str(inductors) != os.environ.get(INDUCTOR_VARIABLE):
             self._set(self._patches, INDUCTOR_VARIABLE, str(inductors))
             inductor_pool.forget_cache_folder()
             self._patches.on_undo(inductor_pool.forget_cache_folder)
