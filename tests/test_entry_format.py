@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from compile_once.core.cache import entry
 from compile_once.core.cache.node import NodeCache
+from compile_once.core.cache.seals import Seals
 from compile_once.core.compilers.winners import Verdict, median
 from compile_once.core.errors import DamagedEntryError
 
@@ -97,3 +98,10 @@ def test_the_samples_of_format_1_open(tmp_path):
     assert cache.read("KERNEL").files == expected
     assert entry.decode("KERNEL", (SAMPLES / "KERNEL.wire").read_bytes()) == expected
     assert Verdict.read(cache.read("winner-0"), 2) == Verdict(1, [[float("inf")] * 3, [0.5, 0.25, 1.0]])
+
+
+def test_the_sample_of_a_seal_of_format_1_opens(tmp_path):
+    shutil.copytree(SAMPLES.with_name("seals-v1"), tmp_path / "private/seals-v1")
+    seals = Seals(tmp_path / "private")
+    assert [seals.vouches_for("ab/kernel.py", data) for data in (b"code", b"cod3")] == [True, False]
+    seals.close()
