@@ -16,7 +16,7 @@ import tempfile
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -93,7 +93,14 @@ class Meter:
             keys._store = cls(keys._store, seat.rank)
             keys._compare_set = keys._store.compare_set
 
-        links.Keys.__init__ = connect
+        def polls(link: links.Link, *wake: Any) -> Iterator[float]:
+            for number, now in enumerate(stock_polls(link, *wake)):
+                with cls.lock:
+                    cls.counts[link.seat.rank, "polls"] += number > 0
+                yield now
+
+        stock_polls = links.Link.polls
+        links.Keys.__init__, links.Link.polls = connect, polls
 
 
 def supply_for(root: Path, run: str, claims: Claims, tally: Tally) -> Supply:
@@ -220,6 +227,7 @@ def measure(ranks: int, kernels: int, store_mb: float) -> dict[str, Any]:
         "fallbacks": tally["fallbacks"],
         "connections per rank": round(connections / ranks, 2),
         "requests per rank": round(total("requests") / ranks),
+        "repeated polls per rank": round(total("polls") / ranks),
         "kB per rank": round(total("bytes") / ranks / 1e3),
         "most fetches of an entry by a node": max((n for (_, kind), n in counts.items() if "/" in kind), default=0),
         "held in the store MB": round(held / 1e6, 1),

@@ -1,7 +1,7 @@
 """Keeps what a job has put in its store within a limit, by letting the oldest go.
 
-A large payload goes first, and its record turns into an offer by the node that published it. A record, with its
-payload if that is small, stays for much longer, since it is what makes a late rank adopt the job's winner.
+When a payload goes, its record turns into an offer by the node that published it. Small payloads have a share of their
+own, so that kernels do not push out the winners on which ranks must agree. So have the records.
 """
 
 import json
@@ -9,11 +9,10 @@ from collections.abc import Callable
 
 from . import blobs
 from .link import Keys
-from .records import Record, State
+from .records import Record
 
 SMALL_BYTES = 8 << 10
-_RECORD_BYTES = SMALL_BYTES + (1 << 10)
-_RECORDS_SHARE = 4
+_RECORD_BYTES = 1 << 10
 _FEWEST_RECORDS = 16
 _PASSED = "passed"
 
@@ -41,17 +40,18 @@ class _Queue:
 
 class Budget:
     def __init__(self, limit_bytes: int) -> None:
-        for_records = limit_bytes // _RECORDS_SHARE
-        self._records = _Queue("records", max(for_records, _FEWEST_RECORDS * _RECORD_BYTES), _forget)
-        self._payloads = _Queue("payloads", limit_bytes - for_records, _take_back)
-        self.largest_payload = max(SMALL_BYTES, self._payloads.capacity // 2)
+        eighth = limit_bytes // 8
+        self._records = _Queue("records", max(eighth, _FEWEST_RECORDS * _RECORD_BYTES), _forget)
+        self._small = _Queue("small", max(eighth, 2 * SMALL_BYTES), _take_back)
+        self._large = _Queue("large", 6 * eighth, _take_back)
+        self.largest_payload = max(SMALL_BYTES, self._large.capacity // 2)
 
     def add_record(self, keys: Keys, key: str) -> None:
         self._records.admit(keys, _RECORD_BYTES, key)
 
     def add_payload(self, keys: Keys, key: str, publication: Record, offer: Record) -> None:
-        if publication.number > SMALL_BYTES:
-            self._payloads.admit(keys, publication.number, key, str(publication), str(offer))
+        queue = self._large if publication.number > SMALL_BYTES else self._small
+        queue.admit(keys, publication.number + _RECORD_BYTES, key, str(publication), str(offer))
 
 
 class Roll:
@@ -72,12 +72,8 @@ class Roll:
 
 
 def _forget(keys: Keys, key: str) -> None:
-    record = Record.parse(keys.peek(key), attempt=0)
-    keys.delete(key)
-    for counter in ("notice", "helpers"):
-        keys.delete(f"{key}/{counter}")
-    if record.state is State.DONE and record.number <= SMALL_BYTES:
-        blobs.remove(keys, record.token, record.number, record.note)
+    for part in (key, f"{key}/notice", f"{key}/helpers"):
+        keys.delete(part)
 
 
 def _take_back(keys: Keys, key: str, publication: str, offer: str) -> None:
