@@ -65,10 +65,9 @@ def test_a_compiled_job_on_new_nodes_lowers_compiles_and_tunes_nothing(cluster):
 def test_inductors_redis_cache_keeps_working(cluster):
     with servers.redis(cluster.folder) as port:
         variables = NO_WORKERS | {"TORCHINDUCTOR_REDIS_HOST": "127.0.0.1", "TORCHINDUCTOR_REDIS_PORT": str(port)}
-        variables |= {"TORCHINDUCTOR_FX_GRAPH_REMOTE_CACHE": "1"}
 
         def scenario(rank):
-            torch._inductor.config.fx_graph_remote_cache = True
+            sys.modules["torch._inductor.config"].fx_graph_remote_cache = True
             return training()(rank)
 
         assert [cluster.run(scenario, env=variables)[0][1] for _ in range(2)] == [2, 0]

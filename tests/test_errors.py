@@ -94,7 +94,7 @@ def test_a_later_launch_is_explained_as_it_leaves_a_scope_and_peers_name_the_ran
 @pytest.mark.any_stack
 def test_a_rank_that_waits_for_a_compile_names_the_rank_that_failed_at_it(cluster):
     def scenario(rank):
-        from compile_once.core.exchange.claims import Claims
+        from compile_once.core.exchange.patience import Patience
 
         def fail():
             rank.wait_for("waiting")
@@ -103,7 +103,7 @@ def test_a_rank_that_waits_for_a_compile_names_the_rank_that_failed_at_it(cluste
         if rank.index == 0:
             rank.before_each_compile(fail)
         else:
-            Claims._is_overdue = lambda *_: rank.signal("waiting")
+            Patience.is_overdue = lambda *_: rank.signal("waiting")
         with compile_once.activate(leader_grace_s=60):
             rank.init_group()
             kernels.launch(0) if rank.index else failure_of(lambda: kernels.launch(0))

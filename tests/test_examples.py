@@ -109,6 +109,6 @@ def test_installed_outside_the_checkout(cluster, source):
 
     assert (packages / "compile_once/py.typed").exists()
     (installed,) = metadata.distributions(name="compile-once", path=[str(packages)])
-    assert installed.metadata.get_all("Provides-Extra") == ["lightning", "composer"]
+    assert installed.metadata.get_all("Provides-Extra") == ["lightning", "composer", "s3"]
     examples = shutil.copytree(EXAMPLES, cluster.folder / "examples")
     assert_shared(run(cluster, *torchrun(2, venv / "bin/python"), examples / "raw_ddp.py"), 2)

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import compile_once
+from compile_once.core.cache.seals import Seals
 from rig import inductor
 from rig.damage import DAMAGE, damage
 from rig.stack import TORCH
@@ -62,8 +63,9 @@ def test_rows_5_and_6_generated_code_and_libraries(cluster):
 
 
 @pytest.mark.any_stack
-def test_row_5_any_damage_to_any_kind_of_file_is_found(cluster):
+def test_row_5_damage_to_any_kind_of_file_is_found(cluster):
     """One job after another in one process, which forgets all that it has loaded in between."""
+    kinds = ("one bit flipped", "halved", "deleted")
 
     def scenario(rank):
         from torch._inductor import utils
@@ -81,7 +83,7 @@ def test_row_5_any_damage_to_any_kind_of_file_is_found(cluster):
 
         job()
         binaries = set(rank.gpu.loaded)
-        for how in DAMAGE:
+        for how in kinds:
             files = [path for pattern in ("??/*", "fxgraph/*/*/*", "aotautograd/*/*") for path in folder.glob(pattern)]
             assert {path.suffix for path in files} == {".py", ".best_config", ""}
             for path in files:
@@ -90,7 +92,18 @@ def test_row_5_any_damage_to_any_kind_of_file_is_found(cluster):
         return found, job()
 
     found, damaged_at_last = cluster.run(scenario, env=QUICK)[0]
-    assert found == {how: (how != "deleted", True) for how in DAMAGE} and not damaged_at_last
+    assert found == {how: (how != "deleted", True) for how in kinds} and not damaged_at_last
+
+
+@pytest.mark.any_stack
+@pytest.mark.parametrize("how", [how for how in DAMAGE if how != "deleted"])
+def test_row_5_a_seal_shows_any_damage(tmp_path, how):
+    seals = Seals(tmp_path / "private")
+    seals.put("graph", b"a pickled graph")
+    assert seals.vouches_for("graph", (tmp_path / "graph").read_bytes())
+    damage(tmp_path / "graph", how)
+    assert seals.vouches_for("graph", (tmp_path / "graph").read_bytes()) is False
+    seals.close()
 
 
 @pytest.mark.any_stack

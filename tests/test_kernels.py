@@ -264,7 +264,7 @@ def test_a_listed_entry_that_is_damaged_is_declined_and_compiled(cluster):
 
 def test_row_12_pipeline_stages_compile_their_own_kernels_and_pay_the_grace_once(cluster):
     def scenario(rank):
-        from compile_once.core.exchange.claims import Patience
+        from compile_once.core.exchange.patience import Patience
 
         graces, left_waiting = [], Patience.left_waiting
         Patience.left_waiting = lambda self: graces.append(self.grace_s) or left_waiting(self)

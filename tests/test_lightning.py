@@ -128,7 +128,7 @@ def test_row_2_kernels_in_the_constructor_and_configure_model_are_covered(cluste
         return run
 
     outcome = cluster.run(scenario(True), ranks=2, nodes=2)
-    assert not list(cluster.folder.glob("node*"))
+    assert {path.suffix for path in cluster.folder.glob("node*/**/*") if path.is_file()} == {".pack"}
     # Before there is a store each node compiles the constructor's kernel; configure_model's is shared by all.
     assert len(outcome.compiles) == 2 + 1
     cluster.run(scenario(False), ranks=2, nodes=2)

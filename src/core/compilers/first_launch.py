@@ -96,6 +96,8 @@ def _make_launcher(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -
             scope["runner"] = runner
             return result
 
+        # Inductor finds a launcher's kernel this way, to unload the candidates that lost.
+        vars(first_run)["__self__"] = getattr(runner, "__self__", None)
         scope["runner"] = first_run
     return launcher
 

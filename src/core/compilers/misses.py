@@ -7,14 +7,14 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-import triton
-
 CANDIDATE = "it is an autotune candidate, and no cache had a winner"
 GENERATED = "Inductor generated it for a graph, and no cache had it"
 _REMEMBERED_KEYS = 200
 
 
 def explain(cache_root: Path, key: str, source: Any, arguments: dict[str, str]) -> str:
+    import triton
+
     name = f"{source.fn.__module__}.{source.name}"
     path = cache_root.parent / ".history" / hashlib.sha256(name.encode()).hexdigest()[:32]
     now = {"triton": triton.__version__, "stack": cache_root.name, "code": source.fn.cache_key, "arguments": arguments}

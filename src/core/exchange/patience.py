@@ -24,10 +24,13 @@ class Patience:
             return False
         if waited_s < min(self.grace_s, self.timeout_s()):
             return True
+        self.left_waiting()
+        return False
+
+    def left_waiting(self) -> None:
         # Halving bounds the grace that a rank pays in its whole life at twice the setting.
         self.leader_serves = False
         self.grace_s /= 2
-        return False
 
     def leaves_it_to_the_node(self, arrived: Callable[[], bool], pace_s: float) -> bool:
         """Gives the node's first rank a head start, so that a node asks the store once and not once for each rank.

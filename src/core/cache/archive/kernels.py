@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from ...errors import DamagedEntryError
 from ..entry import Files
@@ -17,7 +18,8 @@ from .storage import Listed, Storage
 
 MOST_PACKS_OF_A_JOB = 3
 MOST_UNCATALOGUED = 3
-_TRIES = 4
+_TRIES = 8
+_T = TypeVar("_T")
 
 
 def folder_of(stack: str) -> str:
@@ -43,32 +45,12 @@ class Collection:
         self._unusable: set[str] = set()
 
     def refresh(self) -> None:
-        files = sorted(self.storage.list(self.folder), key=lambda file: file.name, reverse=True)
-        files = [file for file in files if re.fullmatch(rf"{pack_format.NAME}\.\w+", file.name)]
-        for file in files:
-            if not file.is_trusted:
-                self._skipped(file.name, None)
-        files = [file for file in files if file.is_trusted]
-        self.packs = {file.name: file for file in files if file.name.endswith(pack_format.SUFFIX)}
-        self._catalogues = [file for file in files if file.name.endswith(catalogue_format.SUFFIX)]
-        self._open = {name: pack for name, pack in self._open.items() if name in self.packs}
         self._is_listed = False
-        self._load_catalogue()
-        self._is_listed = True
+        self._retrying(lambda: None)
 
     def find(self, name: str) -> tuple[str, Files] | None:
         """The pack that holds an entry intact, and the entry."""
-        for tries_left in reversed(range(_TRIES)):
-            try:
-                if not self._is_listed:
-                    self.refresh()
-                return self._find(name)
-            except OSError:
-                # A pack that was merged into a later one, or pruned, since it was listed.
-                self._is_listed = False
-                if not tries_left:
-                    raise
-        return None
+        return self._retrying(lambda: self._find(name))
 
     def update_catalogue(self, scratch: Path) -> None:
         """Of two that are written at once, each misses the other's newest pack, which is then opened directly."""
@@ -89,6 +71,40 @@ class Collection:
         for older in self._catalogues:
             with contextlib.suppress(OSError):
                 self.storage.remove(f"{self.folder}/{older.name}")
+
+    def _retrying(self, action: Callable[[], _T]) -> _T:
+        """A file may be merged into a later one, or pruned, between being listed and being read."""
+        for _ in range(_TRIES - 1):
+            with contextlib.suppress(OSError):
+                self._list_if_needed()
+                return action()
+            self._is_listed = False
+        self._list_if_needed()
+        return action()
+
+    def _steady_listing(self) -> list[Listed]:
+        """One listing can miss both a pack that goes and the one that replaces it. Two that agree have not."""
+        files = self.storage.list(self.folder)
+        for _ in range(_TRIES):
+            earlier, files = files, self.storage.list(self.folder)
+            if {file.name for file in earlier} == {file.name for file in files}:
+                return files
+        return list({file.name: file for file in (*earlier, *files)}.values())
+
+    def _list_if_needed(self) -> None:
+        if self._is_listed:
+            return
+        files = sorted(self._steady_listing(), key=lambda file: file.name, reverse=True)
+        files = [file for file in files if re.fullmatch(rf"{pack_format.NAME}\.\w+", file.name)]
+        for file in files:
+            if not file.is_trusted:
+                self._skipped(file.name, None)
+        files = [file for file in files if file.is_trusted]
+        self.packs = {file.name: file for file in files if file.name.endswith(pack_format.SUFFIX)}
+        self._catalogues = [file for file in files if file.name.endswith(catalogue_format.SUFFIX)]
+        self._open = {name: pack for name, pack in self._open.items() if name in self.packs}
+        self._load_catalogue()
+        self._is_listed = True
 
     def _find(self, name: str) -> tuple[str, Files] | None:
         for holder in self._holders(name):

@@ -6,7 +6,7 @@ import re
 import shutil
 import stat
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -166,9 +166,14 @@ class _Url(Storage):
             with contextlib.suppress(OSError):
                 self._files.rmdir(f"{self._root}/{folder}")
 
-    def _details(self, folder: str) -> Iterator[dict[str, Any]]:
-        with contextlib.suppress(FileNotFoundError):
-            yield from self._files.ls(f"{self._root}/{folder}", detail=True)
+    def _details(self, folder: str) -> Sequence[dict[str, Any]]:
+        """Some file systems raise for a file that goes while its folder is listed."""
+        try:
+            return tuple(self._files.ls(f"{self._root}/{folder}", detail=True))
+        except FileNotFoundError:
+            if self._files.async_impl or not self._files.exists(f"{self._root}/{folder}"):
+                return ()
+        return tuple(self._files.ls(f"{self._root}/{folder}", detail=True))
 
     def _modified(self, details: dict[str, Any]) -> float:
         """Each file system has its own word for it. Asking by file would cost a request each."""
