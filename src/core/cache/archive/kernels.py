@@ -100,8 +100,13 @@ class Collection:
             if not file.is_trusted:
                 self._skipped(file.name, None)
         files = [file for file in files if file.is_trusted]
+        before = self.packs
         self.packs = {file.name: file for file in files if file.name.endswith(pack_format.SUFFIX)}
         self._catalogues = [file for file in files if file.name.endswith(catalogue_format.SUFFIX)]
+        # A pack that was half-written when it was last listed may be whole by now.
+        self._unusable -= {
+            name for name, file in self.packs.items() if name in before and before[name].size != file.size
+        }
         self._open = {name: pack for name, pack in self._open.items() if name in self.packs}
         self._load_catalogue()
         self._is_listed = True
