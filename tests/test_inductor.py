@@ -108,10 +108,11 @@ def test_only_rank_0_starts_workers_until_another_has_kernels_of_its_own(cluster
     assert outcome.values == [[3], [3] if own_kernels else []]
 
 
+@pytest.mark.xfail(TORCH < (2, 8), reason="the cold rank can compile these kernels again", strict=False)
 def test_a_node_whose_graph_is_cached_serves_a_cold_one(cluster):
     cluster.run(compiling(), env=NO_WORKERS)
     shutil.rmtree(cluster.folder / "node0" / "triton")  # The kernels are now only in the graph's bundle.
-    outcome = cluster.run(compiling(leader_grace_s=100), ranks=2, nodes=2, env=NO_WORKERS)
+    outcome = cluster.run(compiling(leader_grace_s=10), ranks=2, nodes=2, env=NO_WORKERS)
     assert not outcome.compiles
     assert outcome[0][2].cached and outcome[0][2].received
 
