@@ -108,7 +108,6 @@ def test_only_rank_0_starts_workers_until_another_has_kernels_of_its_own(cluster
     assert outcome.values == [[3], [3] if own_kernels else []]
 
 
-@pytest.mark.xfail(TORCH < (2, 8), reason="the cold rank can compile these kernels again", strict=False)
 def test_a_node_whose_graph_is_cached_serves_a_cold_one(cluster):
     cluster.run(compiling(), env=NO_WORKERS)
     shutil.rmtree(cluster.folder / "node0" / "triton")  # The kernels are now only in the graph's bundle.
