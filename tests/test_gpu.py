@@ -55,6 +55,22 @@ def test_received_kernels_compute_what_pytorch_does_and_row_15_holds(on_gpu):
     assert outcome.agree() and not outcome.warnings
 
 
+def test_one_rank_times_the_padding_of_a_matrix_product_and_no_random_stream_moves(on_gpu):
+    def scenario(rank):
+        torch.manual_seed(0)
+        a, b = (torch.randn(size, device="cuda", dtype=torch.bfloat16) for size in ((2048, 1024), (1024, 8191)))
+        with compile_once.activate(leader_grace_s=60) as job:
+            rank.init_group()
+            stream = torch.cuda.get_rng_state()
+            with job.barrier("step"):
+                torch.testing.assert_close(torch.compile(torch.mm)(a, b), a @ b, atol=1, rtol=0.02)
+        assert torch.equal(stream, torch.cuda.get_rng_state())
+        return torch._dynamo.utils.counters["inductor"]["pad_mm_bench"]
+
+    outcome = on_gpu(scenario, ranks=2, nodes=2)
+    assert outcome.values == [1, 0] and not outcome.warnings
+
+
 def test_a_stalling_host_biases_tritons_timer_and_not_ours(on_gpu):
     def scenario(rank):
         import triton.testing

@@ -108,12 +108,43 @@ def test_only_rank_0_starts_workers_until_another_has_kernels_of_its_own(cluster
     assert outcome.values == [[3], [3] if own_kernels else []]
 
 
+def padding(**settings):
+    def scenario(rank):
+        timings_ms = [1.0, 2.0] if rank.index else [2.0, 1.0]
+        with compile_once.activate(leader_grace_s=60, **settings) as job:
+            rank.init_group()
+            with job.barrier("step"):
+                return inductor.pads(timings_ms), not timings_ms
+
+    return scenario
+
+
+def test_one_rank_times_the_padding_of_a_matrix_product_for_all(cluster):
+    assert cluster.run(padding(disable=True), ranks=2, nodes=2).values == [(True, True), (False, True)]
+    # Each node's Inductor now has a choice of its own on disk, and rank 0's stands.
+    assert cluster.run(padding(), ranks=2, nodes=2).values == [(True, False), (True, False)]
+    for node in cluster.folder.glob("node*"):
+        shutil.rmtree(node)
+    assert cluster.run(padding(), ranks=2, nodes=2).values == [(True, True), (True, False)]
+
+
 def test_a_node_whose_graph_is_cached_serves_a_cold_one(cluster):
+    def scenario(rank):
+        inductor.install(rank)
+        # The winner went with Triton's folder, so the cold rank is left to time the kernel: it need not wait for that.
+        with compile_once.activate(leader_grace_s=0.1) as job:
+            rank.init_group()
+            for turn in range(2):
+                if turn == rank.index:
+                    step()
+                rank.meet(f"turn {turn}")
+            return job.report().total
+
     cluster.run(compiling(), env=NO_WORKERS)
     shutil.rmtree(cluster.folder / "node0" / "triton")  # The kernels are now only in the graph's bundle.
-    outcome = cluster.run(compiling(leader_grace_s=10), ranks=2, nodes=2, env=NO_WORKERS)
+    outcome = cluster.run(scenario, ranks=2, nodes=2, env=NO_WORKERS)
     assert not outcome.compiles
-    assert outcome[0][2].cached and outcome[0][2].received
+    assert outcome[0].cached and outcome[1].received
 
 
 def test_a_damaged_binary_of_a_cached_graph_is_not_loaded(cluster):

@@ -46,6 +46,24 @@ def wait_for_workers():
         AsyncCompile.process_pool().submit(AsyncCompile._get_ready).result()
 
 
+def pads(timings_ms):
+    """Whether Inductor's own pass pads a product of odd size, given the GPU's timings: unpadded, then padded."""
+    import torch
+    from torch._inductor.fx_passes import joint_graph, pad_mm
+    from torch._inductor.runtime.benchmarking import benchmarker
+    from torch._inductor.virtualized import V
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    pad_mm.check_device = pad_mm.has_triton = pad_mm.is_mm_compute_bound = lambda *_: True
+    benchmarker.benchmark_gpu = lambda launch, **_: timings_ms.pop(0)
+    with FakeTensorMode() as mode:
+        pad_mm._pad_mm_init()
+        traced = make_fx(lambda a, b: a @ b)(torch.empty(16, 33), torch.empty(33, 16))
+    with V.set_fake_mode(mode):
+        return bool(joint_graph.patterns.apply(traced.graph))
+
+
 def winners():
     """The config that each generated kernel ended up with."""
     import gc

@@ -59,7 +59,7 @@ class Compilers:
         self._set(self._patches, CACHE_VARIABLE, str(own.path))
 
     def _share_kernels(self, patches: Patches, share_of_cpus: Callable[[], int]) -> None:
-        from . import inductor_bundles, inductor_tuning, kernel_hooks, manager, tuning
+        from . import inductor_bundles, inductor_padding, inductor_tuning, kernel_hooks, manager, tuning
 
         _warn_of_earlier_kernels(kernel_hooks.compiled_so_far)
         run = self._start_run()
@@ -76,6 +76,7 @@ class Compilers:
         patches.variable(VARIABLE, str(self.handoff))
         inductor_bundles.install(patches)
         inductor_tuning.install(patches)
+        inductor_padding.install(patches)
         if reason := tuning.why_unsupported():
             log.warning("%s, so each rank tunes for itself. Kernels are still compiled once.", reason)
         else:

@@ -1,0 +1,67 @@
+"""Makes ranks agree on whether to pad a matrix product, which Inductor decides by timing it as it lowers a graph.
+
+Ranks that decided apart would run different kernels, and could not share them.
+"""
+
+import functools
+import math
+import sys
+import threading
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from ..faults import users_code
+from ..patches import Patches
+from . import device, winners, workshop
+from .winners import Verdict
+
+_DECIDERS = ("_should_pad", "_should_pad_bench")  # The second is the name in older versions.
+_NO_TIMINGS = (math.inf, math.inf)  # Inductor gives only its choice: candidate 0 is unpadded, and 1 is padded.
+
+
+class _ThreadState(threading.local):
+    decide: Callable[[], bool] | None = None
+
+
+_thread = _ThreadState()
+
+
+def install(patches: Patches) -> None:
+    def patch(module: ModuleType) -> None:
+        deciders = [name for name in _DECIDERS if hasattr(module, name)]
+        if deciders and hasattr(module, "get_cached_should_pad"):
+            patches.around(module, deciders[0], _decide)
+            patches.around(module, "get_cached_should_pad", _look_up)
+
+    patches.on_import("torch._inductor.fx_passes.pad_mm", patch)
+
+
+def _decide(original: Callable[..., bool], /, *args: Any, **kwargs: Any) -> bool:
+    """Most products need no timing. Only one that does reaches the look-up, which is where its key is known."""
+    _thread.decide = functools.partial(original, *args, **kwargs)
+    try:
+        return original(*args, **kwargs)
+    finally:
+        _thread.decide = None
+
+
+def _look_up(original: Callable[[str], bool | None], key: str) -> bool | None:
+    decide, _thread.decide = _thread.decide, None  # The rank that times comes here again, and is let through.
+    if decide and (shop := workshop.current()):
+        with shop.faults.shield("sharing Inductor's choice of padding", "this rank chooses for itself"):
+            if not device.is_capturing():
+                item = winners.item_for("a matrix product's padding", "padding", key, _options())
+                return bool(winners.agree(shop.supply, item, 2, lambda _: _verdict(decide)).winner)
+    return original(key)
+
+
+def _verdict(decide: Callable[[], bool]) -> Verdict:
+    with users_code():
+        return Verdict(int(decide()), _NO_TIMINGS)
+
+
+def _options() -> tuple[Any, ...]:
+    """The settings that bear on the choice, and are not in Inductor's key."""
+    config = sys.modules["torch._inductor.config"]
+    return getattr(config, "deterministic", False), config.post_grad_fusion_options.get("shape_padding_multiplier")
