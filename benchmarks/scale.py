@@ -78,7 +78,7 @@ class Meter:
             with self.lock:
                 self.counts[self._rank, "requests"] += name != "set_timeout"
                 self.counts[self._rank, "bytes"] += sum(len(part) for part in parts if isinstance(part, str | bytes))
-                if name == "get" and arguments[0].startswith("blob/") and arguments[0].endswith("/0"):
+                if name == "compare_set" and arguments[0].startswith("blob/") and arguments[0].endswith("/0"):
                     self.counts[self._rank // RANKS_PER_NODE, arguments[0][:69]] += 1
             return reply
 

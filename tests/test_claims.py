@@ -98,6 +98,11 @@ def test_payloads_of_awkward_sizes_arrive(links, size):
     assert blobs.download(links[1], blobs.digest_of(data), size) == data
 
 
+def test_a_last_chunk_that_looks_like_a_missing_one_arrives(links):
+    blobs.upload(links[0], data := bytes(blobs.CHUNK_BYTES) + links[0].call(lambda keys: keys.read("missing")))
+    assert blobs.download(links[1], blobs.digest_of(data), len(data)) == data
+
+
 def test_a_payload_that_is_damaged_or_too_large_is_refused(links):
     blobs.upload(links[0], b"kernel")
     links[0].call(lambda keys: keys.set(f"blob/{blobs.digest_of(b'kernel')}/0", b"kernal"))

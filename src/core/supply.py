@@ -166,7 +166,8 @@ class Supply:
             was_here = self.cache.has(item.name)  # And so is damaged.
             with self._waiting(item, lambda: getattr(outcome, "rank", None)):  # noqa: B023
                 arrived = None if was_here else functools.partial(self.cache.has, item.name)
-                outcome = claims.acquire(item.name, item.label, before_claim, arrived)
+                turn = functools.partial(self.cache.writing, item.name)
+                outcome = claims.acquire(item.name, item.label, before_claim, arrived, turn)
             if isinstance(outcome, Lease):
                 return outcome
             if entry := self._fetch(item, claims, outcome) if outcome else self._local(item):

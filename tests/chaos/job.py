@@ -121,6 +121,8 @@ def _rank(rank, schedule):
     rank.gpu.real_launchers = schedule.launchers
     faulthandler.dump_traceback_later(HANG_S - 10)
     _shorten_deadlines()
+    if schedule.as_large_job:
+        _behave_as_a_large_job()
     make_unlike(rank, schedule.unlike.get(rank.index))
     _inject(rank, schedule)
     try:
@@ -155,6 +157,12 @@ def _shorten_deadlines():
     placement.local_bases = lambda: [os.environ["TMPDIR"]]
 
 
+def _behave_as_a_large_job():
+    from compile_once.core.exchange import link
+
+    link.LARGE_JOB = 0
+
+
 def make_unlike(rank, how):
     from compile_once.core.compilers import versions, workshop
     from compile_once.core.exchange import link
@@ -185,7 +193,7 @@ def _inject(rank, schedule):
     def stepping(request):
         return lambda *args, **kwargs: (step(), request(*args, **kwargs))[1]
 
-    for name in ("swap", "add", "set", "append", "read", "delete"):
+    for name in ("swap", "add", "set", "append", "read", "has_all", "delete"):
         setattr(Keys, name, stepping(getattr(Keys, name)))
     rank.before_each_compile(step)
 

@@ -38,6 +38,7 @@ class Schedule:
     wiped: int | None = None  # A rank, alone on its node, whose cache is deleted between two kernels.
     unlike: dict = field(default_factory=dict)  # Rank: gpu, stack or protocol.
     skip_barrier: list = field(default_factory=list)
+    as_large_job: bool = False  # Ranks save requests in the ways that they otherwise do only past 64 of them.
 
     @property
     def victims(self):
@@ -79,6 +80,7 @@ def draw(seed):
         wiped=dice.choice(alone) if alone and sometimes(0.15) else None,
         unlike={rank: dice.choice(["gpu", "stack", "protocol"]) for rank in ranks if sometimes(0.08)},
         skip_barrier=[rank for rank in ranks if sometimes(0.1)],
+        as_large_job=sometimes(0.3),
     )
 
 

@@ -31,7 +31,7 @@ def download(link: Link, digest: str, size: int, tag: str = "") -> bytes:
         raise DamagedEntryError(f"a payload of {size} bytes is past the limit of {MAX_BYTES}")
     chunks = []
     for start in range(0, size, CHUNK_BYTES):
-        chunks.append(link.call(partial(Keys.read, key=f"blob/{digest}{tag}/{start}")) or b"")
+        chunks.append(link.call(partial(Keys.read, key=f"blob/{digest}{tag}/{start}")))
         if len(chunks[-1]) != min(CHUNK_BYTES, size - start):
             break
     if digest_of(data := b"".join(chunks)) != digest:

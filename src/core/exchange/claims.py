@@ -4,6 +4,7 @@ A claim is a lease, not a lock: it is timed on the waiter's clock, and two ranks
 What is guaranteed is that the first publication wins, and that every rank is given that one.
 """
 
+import contextlib
 import time
 import uuid
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from ..log import log, printable
 from . import blobs, shelves
 from .budget import Budget, Roll
 from .link import Keys, Link
+from .offers import Offers
 from .patience import Patience
 from .records import UPLOADING, Record, State
 
@@ -22,6 +24,8 @@ MOST_HELPERS = 64
 DEFAULT_STORE_BYTES = 512 << 20
 _MOST_REQUESTS = 8
 _RELEASED = str(Record())
+
+Turn = Callable[[], contextlib.AbstractContextManager[object]]
 
 
 @dataclass
@@ -55,6 +59,7 @@ class Claims:
         self._suspects = patience.suspects
         self._budget = Budget(store_bytes)
         self._roll = Roll()
+        self._offers = Offers(link, self._key, self._post_offer)
         self._joined_at = time.time()
         self._is_follower = self._rank not in (0, own_node.rank)
 
@@ -69,11 +74,16 @@ class Claims:
         label: str,
         before_claim: Callable[[], object] = lambda: None,
         arrived: Callable[[], bool] | None = None,
+        turn: Turn = contextlib.nullcontext,
     ) -> Record | Lease | None:
-        """Wait for the publication, or for this process's turn to build. Gives `None` if `arrived` comes true first."""
+        """Wait for the publication, or for this process's turn to build. Gives `None` if `arrived` comes true first.
+
+        In a large job each look at the store is made within `turn`, so that none is made while a neighbour fetches.
+        """
         if arrived and self._is_follower and self._patience.leaves_it_to_the_node(arrived, self.link.pace_s):
             return None
-        return self._wait(name, label, before_claim, arrived)
+        takes_turns = arrived and self._rank and self.link.seat.is_in_large_job
+        return self._wait(name, label, before_claim, arrived, turn if takes_turns else contextlib.nullcontext)
 
     def try_acquire(self, name: str) -> Lease | None:
         """Claim an entry that no one has or is building, with no grace for rank 0."""
@@ -142,15 +152,8 @@ class Claims:
         # What reached the node after we joined came through the store, unless another job shares the cache.
         if written_at > self._joined_at and self._is_follower:
             self._patience.node_serves = True
-            return
-
-        def post(keys: Keys) -> None:
-            offer = str(replace(self._own_node, note=_nonce()))
-            record = Record.parse(self._change(keys, self._key(name), "", offer), self.attempt)
-            if record.state is State.CLAIMED and record.number != UPLOADING:
-                shelves.ask(keys, self._own_node.token, name)
-
-        self.link.submit(post)
+        else:
+            self._offers.add(name)
 
     def decline(self, name: str, offer: Record) -> None:
         """Answer a request for an entry that the node no longer has, so that the waiters claim it."""
@@ -164,6 +167,7 @@ class Claims:
         label: str,
         before_claim: Callable[[], object] | None,
         arrived: Callable[[], bool] | None = None,
+        turn: Turn = contextlib.nullcontext,
     ) -> Record | Lease | None:
         arrived = arrived or (lambda: False)
         started = progressed = time.monotonic()
@@ -171,7 +175,10 @@ class Claims:
         for now in self.link.polls(arrived):
             if arrived():
                 return None
-            text, record = self.link.call(partial(self._look, name=name))
+            with turn():
+                if arrived():
+                    return None
+                text, record = self.link.call(partial(self._look, name=name))
             if text != seen:
                 seen, progressed = text, now
             if record.state is State.DONE:
@@ -213,6 +220,12 @@ class Claims:
         elif record.state is State.OFFERED and record.rank in self._suspects:
             record = Record()
         return text, record
+
+    def _post_offer(self, keys: Keys, name: str) -> None:
+        offer = str(replace(self._own_node, note=_nonce()))
+        record = Record.parse(self._change(keys, self._key(name), "", offer), self.attempt)
+        if record.state is State.CLAIMED and record.number != UPLOADING:
+            shelves.ask(keys, self._own_node.token, name)
 
     def _request(self, keys: Keys, name: str, text: str, offer: Record) -> None:
         # The note tells apart the ranks that ask at once, so that only one of them posts the request.

@@ -20,6 +20,7 @@ _PREFIX = f"compile_once/{PROTOCOL}"
 _T = TypeVar("_T")
 _ABSENT = "\x01"
 POLLS_PER_S = 4000  # For all ranks together. The store has one thread, which NCCL's monitor needs too.
+LARGE_JOB = 64  # Past this many ranks, requests are saved even where that takes a lock or a delay.
 _GLANCE_S = 0.05
 _dice = random.SystemRandom()  # The program's own stream is not ours to draw from.
 
@@ -32,6 +33,10 @@ class Seat:
     port: int
     rank: int
     world_size: int
+
+    @property
+    def is_in_large_job(self) -> bool:
+        return self.world_size > LARGE_JOB
 
 
 class Keys:
@@ -67,8 +72,12 @@ class Keys:
         self._store.append(key, text)
         self._confirm(key)
 
-    def read(self, key: str) -> bytes | None:
-        return bytes(self._store.get(key)) if self._store.check([key]) else None
+    def read(self, key: str) -> bytes:
+        """The value, or the one byte 1 for a key that is not set. The caller's own format must tell the two apart."""
+        return self._compare_set(key, _ABSENT, _ABSENT)
+
+    def has_all(self, keys: list[str]) -> bool:
+        return bool(self._store.check(keys))
 
     def await_value(self, key: str) -> bytes:
         """Block until the key is set. Only for a connection that has no other use."""

@@ -34,7 +34,7 @@ class Lists:
 
     def holder(self, keys: Keys, name: str, excluded: Collection[object]) -> Record | None:
         """The offer of a node that lists `name`, and whose rank and mailbox are not among `excluded`."""
-        while len(self._known) < MAX_LISTS and (posted := keys.read(f"{self._prefix}/{len(self._known)}")):
+        while len(self._known) < MAX_LISTS and b"\n" in (posted := keys.read(f"{self._prefix}/{len(self._known)}")):
             head, _, marks = posted.partition(b"\n")
             offer = Record.parse(head.decode(errors="replace"), attempt=0)
             self._known.append((offer, {marks[at : at + 8] for at in range(0, len(marks), 8)}))
