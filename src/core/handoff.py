@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from .cache.whole_file import write_whole
 from .exchange.session import Pass
 from .patches import restore_variable
 
@@ -49,9 +50,7 @@ class Handoff:
         os.environ.pop(VARIABLE, None)
 
     def write_pass(self, worker_pass: Pass | None) -> None:
-        draft = Path(self.run, "pass.draft")
-        draft.write_text(str(worker_pass or ""))
-        draft.replace(Path(self.run, "pass"))
+        write_whole(Path(self.run, "pass"), str(worker_pass or "").encode())
 
     def read_pass(self) -> Pass | None:
         with contextlib.suppress(OSError, ValueError):

@@ -6,11 +6,11 @@
 """
 
 import json
-import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from .cache.whole_file import write_whole
 from .errors import CompileOnceError
 from .log import describe
 from .report import COUNTS, Figures, Report
@@ -32,12 +32,7 @@ class SavedReport:
             for rank, figures in self.report.ranks.items()
         }
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f".{uuid.uuid4().hex}")
-        try:
-            draft.write_text(json.dumps({"format": FORMAT, "world_size": self.report.world_size, "ranks": ranks}))
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        write_whole(path, json.dumps({"format": FORMAT, "world_size": self.report.world_size, "ranks": ranks}).encode())
 
     def followed_by(self, later: "SavedReport") -> "SavedReport":
         ranks = sorted({*self.report.ranks, *later.report.ranks})

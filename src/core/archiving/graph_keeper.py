@@ -11,7 +11,6 @@ import math
 import sys
 import threading
 import time
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,7 @@ from ..cache import runs
 from ..cache.archive import graphs
 from ..cache.archive import pack as pack_format
 from ..cache.archive.storage import Storage
+from ..cache.whole_file import write_whole
 from ..errors import StoreLostError
 from ..exchange.graph_vote import GraphVote
 from .graph_restorer import GraphRestorer
@@ -66,7 +66,7 @@ class GraphKeeper:
             return
         name = hashlib.sha256(data).hexdigest()
         if not (self._meeting.path / name).exists():
-            _write(self._meeting.path / name, data)
+            write_whole(self._meeting.path / name, data)
         with self._lock:
             self._used[file] = graph, name
             if graph and file in self._restored and self._rank == 0:
@@ -105,7 +105,7 @@ class GraphKeeper:
             count = len({graph for graph, _ in self._used.values() if graph})
             files = {file: name for file, (_, name) in self._used.items()}
         listing = {"rank": self._rank, "count": count, "final": final, "files": files}
-        _write(self._meeting.path / f"rank-{self._rank}", json.dumps(listing).encode())
+        write_whole(self._meeting.path / f"rank-{self._rank}", json.dumps(listing).encode())
 
     def _write_for_node(self) -> bool:
         meeting = self._meeting.path
@@ -119,14 +119,14 @@ class GraphKeeper:
             pack_format.write(meeting / "pack", self._folder, self._entries(lists))
             self._open().put(meeting / "pack", stem + pack_format.SUFFIX, stamped="0" in contents)
             previous, state = state.get("stem"), {"stem": stem, "contents": contents}
-            _write(meeting / "state", json.dumps(state).encode())
+            write_whole(meeting / "state", json.dumps(state).encode())
             for suffix in (pack_format.SUFFIX, graphs.FINAL) if previous else ():
                 self._open().remove(f"{previous}{suffix}")
             self._stamped_at = time.monotonic()
         if all_ended and not state.get("ended"):
-            _write(meeting / "pack", b"")
+            write_whole(meeting / "pack", b"")
             self._open().put(meeting / "pack", state["stem"] + graphs.FINAL)
-            _write(meeting / "state", json.dumps(state | {"ended": True}).encode())
+            write_whole(meeting / "state", json.dumps(state | {"ended": True}).encode())
         if state and self._rank == 0 and time.monotonic() - self._stamped_at > STAMP_EVERY_S:
             self._stamped_at = time.monotonic()
             self._open().stamp(state["stem"] + pack_format.SUFFIX)
@@ -140,8 +140,3 @@ class GraphKeeper:
                 if name not in written:
                     written.add(name)
                     yield graphs.content_entry(name, (self._meeting.path / name).read_bytes())
-
-
-def _write(path: Path, data: bytes) -> None:
-    (draft := path.with_name(f".{uuid.uuid4().hex}")).write_bytes(data)
-    draft.replace(path)

@@ -8,14 +8,13 @@ holds that path on its first line, and on each further line the SHA-256 of a con
 added before the file is written, so ranks that write one file at once never make it look damaged.
 """
 
-import contextlib
 import hashlib
 import os
-import uuid
 from pathlib import Path
 
 from .runs import start_run
 from .usage import Usage, append, lines, on_disk
+from .whole_file import write_whole
 
 FOLDER = "seals-v1"
 
@@ -65,13 +64,7 @@ class Seals:
     def put(self, relative: str, data: bytes) -> None:
         self.expect(relative, data)
         (path := self.folder / relative).parent.mkdir(parents=True, exist_ok=True)
-        draft = self._run.path / uuid.uuid4().hex
-        try:
-            draft.write_bytes(data)
-            draft.replace(path)
-        finally:
-            with contextlib.suppress(OSError):
-                draft.unlink()
+        write_whole(path, data, staging=self._run.path)
 
     def vouches_for(self, relative: str, data: bytes) -> bool | None:
         """`None` for a file that was not written under a seal, as by a stock process."""

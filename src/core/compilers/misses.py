@@ -3,9 +3,10 @@
 import contextlib
 import hashlib
 import json
-import uuid
 from pathlib import Path
 from typing import Any
+
+from ..cache.whole_file import write_whole
 
 CANDIDATE = "it is an autotune candidate, and no cache had a winner"
 GENERATED = "Inductor generated it for a graph, and no cache had it"
@@ -24,9 +25,7 @@ def explain(cache_root: Path, key: str, source: Any, arguments: dict[str, str]) 
         keys, cause = list(before["keys"]), _difference(before, now, key)
     with contextlib.suppress(OSError):
         path.parent.mkdir(exist_ok=True)
-        draft = path.with_suffix(f".{uuid.uuid4().hex}")
-        draft.write_text(json.dumps(now | {"keys": [*keys, key][-_REMEMBERED_KEYS:]}))
-        draft.replace(path)
+        write_whole(path, json.dumps(now | {"keys": [*keys, key][-_REMEMBERED_KEYS:]}).encode())
     return cause
 
 
