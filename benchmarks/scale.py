@@ -45,7 +45,7 @@ WORKERS = 16  # Inductor's, which by default only rank 0 starts.
 TUNERS = 4
 COMPILE_S = 0.3
 KERNEL_BYTES = 30_000
-PATIENCE_S = 600.0
+PATIENCE_S = 3000.0
 FORK = multiprocessing.get_context("fork")
 
 
@@ -170,8 +170,17 @@ def some_ranks(plan: Plan, ranks: range, processes: Any, results: Any) -> None:
     node._POLL_S = links._GLANCE_S = max(links._GLANCE_S, plan.ranks / 2000)
     Meter.install()
     together = threading.Barrier(len(ranks), action=processes.wait)
+
+    def run(rank: int) -> Counter[str]:
+        try:
+            return one_rank(plan, rank, together)
+        except Exception:
+            processes.abort()  # The parent then fails too, and takes the other processes with it.
+            logging.exception("rank %d failed", rank)
+            os._exit(1)
+
     with ThreadPoolExecutor(len(ranks)) as pool:
-        tallies = list(pool.map(lambda rank: one_rank(plan, rank, together), ranks))
+        tallies = list(pool.map(run, ranks))
     results.put((Meter.counts, sum(tallies, Counter())))
 
 

@@ -88,7 +88,7 @@ def join(store, rank, world_size, root):
     return Member(Link(Seat("127.0.0.1", store.server.port, rank, world_size), 100), root)
 
 
-@pytest.mark.parametrize("world_size", [16, 1000])
+@pytest.mark.parametrize("world_size", [16, 16_000])
 def test_in_a_large_job_a_node_asks_a_slow_store_for_an_entry_through_one_rank(tmp_path, slow_store, world_size):
     first = join(slow_store, 0, world_size, tmp_path / "first")
     node = [join(slow_store, rank, world_size, tmp_path / "other") for rank in range(8, 16)]
@@ -102,7 +102,17 @@ def test_in_a_large_job_a_node_asks_a_slow_store_for_an_entry_through_one_rank(t
     looks, chunks = slow_store.requests["swap"], slow_store.requests["read"]
     for member in (*node, first):
         member.leave()
-    assert chunks == 1 and (looks <= 3 if world_size == 1000 else looks >= 8)
+    assert chunks == 1 and (looks <= 3 if world_size > 16 else looks >= 8)
+
+
+def test_a_neighbour_that_freezes_with_the_turn_keeps_no_rank_from_the_store(tmp_path, slow_store):
+    first, other = (join(slow_store, rank, 100, tmp_path / str(rank)) for rank in (0, 8))
+    publication = first.session.claims.publish("kernel", b"binary")
+    with other.supply.cache.writing("kernel"):
+        turn = lambda: other.supply.cache.try_writing("kernel")
+        assert other.session.claims.acquire("kernel", "a kernel", arrived=lambda: False, turn=turn) == publication
+    for member in (other, first):
+        member.leave()
 
 
 @pytest.mark.parametrize("known", [0, 100])

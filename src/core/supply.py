@@ -166,7 +166,7 @@ class Supply:
             was_here = self.cache.has(item.name)  # And so is damaged.
             with self._waiting(item, lambda: getattr(outcome, "rank", None)):  # noqa: B023
                 arrived = None if was_here else functools.partial(self.cache.has, item.name)
-                turn = functools.partial(self.cache.writing, item.name)
+                turn = functools.partial(self.cache.try_writing, item.name)
                 outcome = claims.acquire(item.name, item.label, before_claim, arrived, turn)
             if isinstance(outcome, Lease):
                 return outcome

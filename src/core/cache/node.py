@@ -112,6 +112,10 @@ class NodeCache:
         with self._lock(f"{name}.write", WRITE_LOCK_S):
             yield
 
+    def try_writing(self, name: str) -> contextlib.AbstractContextManager[bool]:
+        """Gives `False` at once if a neighbour is at it."""
+        return self._lock(f"{name}.write", 0)
+
     def building(self, name: str, timeout_s: float) -> contextlib.AbstractContextManager[bool]:
         """Held while an entry is built. Gives `False` if another process still held it at the deadline."""
         return self._lock(f"{name}.build", timeout_s)

@@ -23,9 +23,14 @@ NOTICE_S = 5.0
 MOST_HELPERS = 64
 DEFAULT_STORE_BYTES = 512 << 20
 _MOST_REQUESTS = 8
+_MOST_SKIPS = 3  # In a row, since the neighbour that has the turn may be frozen.
 _RELEASED = str(Record())
 
-Turn = Callable[[], contextlib.AbstractContextManager[object]]
+Turn = Callable[[], contextlib.AbstractContextManager[bool]]
+
+
+def _always() -> contextlib.AbstractContextManager[bool]:
+    return contextlib.nullcontext(True)
 
 
 @dataclass
@@ -74,16 +79,16 @@ class Claims:
         label: str,
         before_claim: Callable[[], object] = lambda: None,
         arrived: Callable[[], bool] | None = None,
-        turn: Turn = contextlib.nullcontext,
+        turn: Turn = _always,
     ) -> Record | Lease | None:
         """Wait for the publication, or for this process's turn to build. Gives `None` if `arrived` comes true first.
 
-        In a large job each look at the store is made within `turn`, so that none is made while a neighbour fetches.
+        In a large job a look at the store is skipped if `turn` gives `False`, as it does while a neighbour asks.
         """
         if arrived and self._is_follower and self._patience.leaves_it_to_the_node(arrived, self.link.pace_s):
             return None
         takes_turns = arrived and self._rank and self.link.seat.is_in_large_job
-        return self._wait(name, label, before_claim, arrived, turn if takes_turns else contextlib.nullcontext)
+        return self._wait(name, label, before_claim, arrived, turn if takes_turns else _always)
 
     def try_acquire(self, name: str) -> Lease | None:
         """Claim an entry that no one has or is building, with no grace for rank 0."""
@@ -167,17 +172,17 @@ class Claims:
         label: str,
         before_claim: Callable[[], object] | None,
         arrived: Callable[[], bool] | None = None,
-        turn: Turn = contextlib.nullcontext,
+        turn: Turn = _always,
     ) -> Record | Lease | None:
         arrived = arrived or (lambda: False)
         started = progressed = time.monotonic()
-        seen, noticed, has_waited, requests = None, False, False, 0
+        seen, noticed, has_waited, requests, skips = None, False, False, 0, 0
         for now in self.link.polls(arrived):
             if arrived():
                 return None
-            with turn():
-                if arrived():
-                    return None
+            with turn() as is_ours:
+                if skips := 0 if is_ours or skips == _MOST_SKIPS else skips + 1:
+                    continue
                 text, record = self.link.call(partial(self._look, name=name))
             if text != seen:
                 seen, progressed = text, now
