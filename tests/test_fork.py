@@ -66,6 +66,7 @@ def test_the_collector_is_left_as_it_was_on_both_sides(cluster, collecting):
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
     def scenario(rank):
+        gc.unfreeze()  # Ranks start with what the rig froze.
         (gc.enable if collecting else gc.disable)()
         with compile_once.activate():
             guarded = child_state()

@@ -1,12 +1,16 @@
 """Imported once by the server that ranks are forked from, which saves each rank many seconds."""
 
 import contextlib
+import gc
 import importlib
 import os
 
 os.environ.update(OMP_NUM_THREADS="1", TORCH_WARM_POOL="0")
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # The usual check starts CUDA, which does not survive a fork.
-for name in ("torch", "triton", "torch._dynamo", "lightning", "pytorch_lightning", "composer", "pytest"):
+for name in (
+    *("torch", "triton", "triton.testing", "torch._dynamo", "lightning", "pytorch_lightning", "composer", "pytest"),
+    *("filelock", "fsspec", "psutil", "tqdm", "wrapt", "jinja2", "networkx"),
+):
     with contextlib.suppress(ModuleNotFoundError):
         importlib.import_module(name)
 del os.environ["TORCH_WARM_POOL"]
@@ -19,3 +23,6 @@ for module, name in [
 ]:
     with contextlib.suppress(ImportError, AttributeError):
         getattr(importlib.import_module(module), name)()
+
+# Otherwise each rank's first full collection would visit, and so copy, all that was imported.
+gc.freeze()
