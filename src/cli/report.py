@@ -14,7 +14,7 @@ from ..core.saved_report import SavedReport
 from . import shell
 
 _BUILDS = ("compiled", "launchers", "tuned")
-_VERBS = {"launchers": "linked", "waited": "waited for", "cached": "found"}
+_VERBS = {"tuned": "ran", "launchers": "linked", "waited": "waited for", "cached": "found"}
 
 
 def register(commands: shell.Commands) -> None:
