@@ -37,8 +37,8 @@ SUITE = [
     *("gla:stock:1", "gla:stock:1:warm", "gla:once:8", "gla:warmup:8", "gla:warmup:1"),
     *("gla:warmup:1:warm", "retention:stock:1", "retention:once:8", "retention:warmup:8"),
     *(f"{workload}:{mode}:8" for workload in ("gpt2", "liger") for mode in _BASELINES * 3),
-    *("gpt2:stock:8:warm", "gpt2:once:8:warm"),
-    *("gla:archive:8", "gla:archive:8:warm", "gpt2:archive:8", "gpt2:archive:8:warm"),
+    *("gpt2:stock:8:warm", "gpt2:once:8:warm") * 3,
+    *("gla:archive:8", "gla:archive:8:warm", "gpt2:archive:8", *["gpt2:archive:8:warm"] * 3),
 ]
 
 

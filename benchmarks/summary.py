@@ -84,7 +84,7 @@ def chart(rows: list[Row], path: Path) -> None:
     import matplotlib.pyplot as plt
 
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "compile-once", "font.size": 10})
-    cold = medians([row for row in rows if not row["warm"]])
+    cold = medians([row for row in rows if row["warm"] == MODES[row["mode"]].archived])  # Node caches start empty.
     heights = [len(found) + 0.4 for found in cold.values()]
     size = (8.5, 0.42 * sum(heights) + 0.7)
     figure, panels = plt.subplots(len(cold), figsize=size, height_ratios=heights, layout="constrained", squeeze=False)
