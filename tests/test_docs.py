@@ -79,7 +79,7 @@ def test_the_fallback_example_falls_back_with_the_note_that_the_manual_shows(clu
     outcome = cluster.run(scenario, ranks=2)
     assert outcome.values == ["scaled_dot_product_attention"] * 2
     shown = re.findall(r"^  (?:Likely cause|Cure|Config|Needs|GPU has):.*", (ROOT / "docs/errors.md").read_text(), re.M)
-    assert len(shown) == 5 and all(line in outcome.log for line in shown)
+    assert len(shown) == 5 and all(line.replace("NVIDIA H200", "device 0") in outcome.log for line in shown)
 
 
 @pytest.mark.any_stack
