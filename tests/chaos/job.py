@@ -203,7 +203,7 @@ def _inject(rank, schedule):
         )
         send, receive = Keys.set, Keys.read
         Keys.set = lambda keys, key, value: send(keys, key, spoil(key, value) or b"")
-        Keys.read = lambda keys, key: spoil(key, receive(keys, key))
+        Keys.read = lambda keys, key: spoil(key, receive(keys, key)) or receive(keys, "a key that is not set")
 
     if schedule.archive == "dead":
         storage._Folder.list = storage._Folder.put = lambda *_, **__: threading.Event().wait()
