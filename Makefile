@@ -5,9 +5,10 @@ JOBS ?= 2
 PYTEST = -m pytest -n $(JOBS) --dist worksteal $(ARGS)
 EVERY_STACK = not gpu and not foundry and not any_stack
 
-# pip would compile all of torch and its kin, of which the tests import a small part.
+UV = $(VENVS)/uv/bin/uv
+
+# uv compiles no bytecode, so Python must be allowed to keep what it compiles of torch.
 unexport PYTHONDONTWRITEBYTECODE
-INSTALL = -m pip install --quiet --no-compile
 
 .PHONY: demo test test-current test-composer test-legacy test-foundry test-gpu test-nfs test-chaos lint benchmark
 .NOTPARALLEL:
@@ -45,12 +46,15 @@ $(VENVS)/servers:
 	micromamba create --yes --quiet --prefix $(abspath $@) --channel conda-forge minio-server redis-server || \
 		echo "The tests on S3 and Redis are skipped, unless minio and redis-server are on the PATH."
 
+$(UV):
+	$(PYTHON) -m venv $(VENVS)/uv
+	$(VENVS)/uv/bin/python -m pip install --quiet uv
+
 .PRECIOUS: $(VENVS)/%/.ready
-$(VENVS)/%/.ready: requirements/%.txt requirements/tools.txt pyproject.toml
+$(VENVS)/%/.ready: requirements/%.txt requirements/tools.txt pyproject.toml | $(UV)
 	@$(PYTHON) -c 'import sys; v = sys.version_info[:2]; "$*" in ("current", "gpu") or v <= (3, 12) or sys.exit( \
 		"The $* stack needs Python 3.10 to 3.12, not %d.%d. Try: make test PYTHON=python3.12" % v)'
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python $(INSTALL) --upgrade pip
-	$(@D)/bin/python $(INSTALL) -r requirements/$*.txt -r requirements/tools.txt
-	flock $(VENVS) $(@D)/bin/python $(INSTALL) --editable .
+	$(UV) venv --quiet --clear --python "$$($(PYTHON) -c 'import sys; print(sys.executable)')" $(@D)
+	$(UV) pip install --quiet --python $(@D) -r requirements/$*.txt -r requirements/tools.txt
+	flock $(VENVS) $(UV) pip install --quiet --python $(@D) --editable .
 	touch $@
