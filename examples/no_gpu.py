@@ -18,7 +18,11 @@ class StandInDriver:
 
     @property
     def utils(self) -> Any:
-        return SimpleNamespace(load_binary=self.load_binary, get_device_properties=self.get_device_properties)
+        return SimpleNamespace(
+            load_binary=self.load_binary,
+            unload_module=lambda module: None,
+            get_device_properties=self.get_device_properties,
+        )
 
     def get_current_target(self) -> Any:
         from triton.backends.compiler import GPUTarget

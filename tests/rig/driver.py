@@ -19,7 +19,7 @@ _SUCCEEDS = """cuCtxGetLimit cuCtxSetCurrent cuCtxSetLimit cuDeviceGet cuDeviceG
     cuDriverGetVersion cuFuncGetAttribute cuFuncSetAttribute cuFuncSetCacheConfig
     cuMemAlloc_v2 cuMemFree_v2 cuMemcpyHtoD_v2 cuModuleGetFunction cuModuleLoadData cuCtxGetCurrent
     cuOccupancyMaxActiveClusters cuPointerGetAttribute cuPointerGetAttributes cuTensorMapEncodeIm2col
-    cuTensorMapEncodeTiled cuCtxGetDevice cuModuleUnload cuStreamIsCapturing"""
+    cuTensorMapEncodeTiled cuCtxGetDevice cuModuleUnload cuStreamIsCapturing cuInit"""
 
 _LAUNCHES = """
 unsigned granted_bytes = -1, has_faulted = 0;

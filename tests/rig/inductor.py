@@ -1,6 +1,7 @@
 """Makes Inductor generate Triton kernels for CPU tensors, and compile them for the stand-in GPU."""
 
 import functools
+import inspect
 
 import triton
 import wrapt
@@ -58,7 +59,8 @@ def pads(timings_ms):
     pad_mm.check_device = pad_mm.has_triton = pad_mm.is_mm_compute_bound = lambda *_: True
     benchmarker.benchmark_gpu = lambda launch, **_: timings_ms.pop(0)
     with FakeTensorMode() as mode:
-        pad_mm._pad_mm_init()
+        takes_device = "device" in inspect.signature(pad_mm._pad_mm_init).parameters
+        pad_mm._pad_mm_init(*["cpu"] * takes_device)
         traced = make_fx(lambda a, b: a @ b)(torch.empty(16, 33), torch.empty(33, 16))
     with V.set_fake_mode(mode):
         return bool(joint_graph.patterns.apply(traced.graph))

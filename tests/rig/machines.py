@@ -14,6 +14,11 @@ def tritons_ptxas():
     return str(next(Path(triton.__file__).parent.glob("**/bin/ptxas")))
 
 
+def use_ptxas(path):
+    """For every GPU. Which of its two Triton takes for sm_90 depends on its version."""
+    os.environ.update(TRITON_PTXAS_PATH=str(path), TRITON_PTXAS_BLACKWELL_PATH=str(path))
+
+
 def without_c_compiler(rank):
     del os.environ["CC"]
     os.environ["PATH"] = str(rank.run)
@@ -32,7 +37,8 @@ def without_libcuda(rank):
 
 def with_old_ptxas(rank):
     """The GPU is one that Triton's compiler knows and its older `ptxas` does not."""
-    rank.gpu.arch = 110 if TRITON >= (3, 0) else 100
+    # From 3.9 on, LLVM ends the process for an sm_110 with old PTX, before `ptxas` runs. It takes sm_107 as sm_100.
+    rank.gpu.arch = 107 if TRITON >= (3, 9) else 110 if TRITON >= (3, 0) else 100
     os.environ["TRITON_PTXAS_BLACKWELL_PATH"] = tritons_ptxas()
 
 

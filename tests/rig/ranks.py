@@ -180,6 +180,7 @@ class Cluster:
             "TRITON_CACHE_DIR": str(self.folder / "node0" / "triton"),
             "TORCHINDUCTOR_CACHE_DIR": str(self.folder / "node0" / "inductor"),
             "TRITON_LIBCUDA_PATH": str(self._libcuda),
+            "TRITON_DEFAULT_FP_FUSION": "1",  # The default. Triton 3.9 warns in every process where it is unset.
             "TMPDIR": str(temporary),
             "CC": str(compiler),
             compile_log.VARIABLE: str(run / "compiles"),
