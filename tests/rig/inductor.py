@@ -56,7 +56,8 @@ def pads(timings_ms):
     from torch._subclasses import FakeTensorMode
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    pad_mm.check_device = pad_mm.has_triton = pad_mm.is_mm_compute_bound = lambda *_: True
+    for check in ("check_device", "has_triton", "has_triton_for_device", "_pad_pass_measured", "is_mm_compute_bound"):
+        setattr(pad_mm, check, lambda *_: True)
     benchmarker.benchmark_gpu = lambda launch, **_: timings_ms.pop(0)
     with FakeTensorMode() as mode:
         takes_device = "device" in inspect.signature(pad_mm._pad_mm_init).parameters
