@@ -194,3 +194,33 @@ def test_a_disabled_job_still_gives_what_works_and_bad_arguments_are_named(clust
                 job.choose(*arguments, **{"probe": probe} | keywords)
 
     assert "falling back to safe" in cluster.run(scenario).log
+
+
+@any_stack
+@pytest.mark.parametrize("why", ["MemoryError", "weight is lazy"])
+def test_no_rank_probes_if_one_cannot_save_its_state(cluster, why):
+    class Large(torch.nn.Module):
+        def get_extra_state(self):
+            raise MemoryError
+
+    def scenario(rank):
+        kept = [Large() if why == "MemoryError" else torch.nn.LazyLinear(1)] * rank.index
+        with compile_once.activate() as job:
+            rank.init_group()
+            with pytest.raises((MemoryError, compile_once.CompileOnceError)) as caught:
+                job.choose(torch.distributed.all_reduce, probe=lambda reduce: reduce(torch.ones(1)), preserve=kept)
+            torch.distributed.all_reduce(total := torch.tensor([10.0]))
+        return repr(caught.value), total.item()
+
+    (told, first), (own, second) = cluster.run(scenario, ranks=2, timeout_s=60)
+    assert first == second == 20
+    assert why in own and why in told and "before the first probe, rank 1 failed" in told
+
+
+@any_stack
+def test_a_disabled_job_takes_rank_0_from_the_process_group_and_not_from_a_variable(cluster):
+    def scenario(rank):
+        rank.init_group()
+        return compile_once.activate(disable=True).choose(safe, probe=probe, ranks=[0]).__name__
+
+    assert cluster.run(scenario, env={"SLURM_PROCID": "3"})[0] == "safe"

@@ -332,7 +332,9 @@ def test_steps_that_cannot_be_rehearsed_run_once(cluster, why):
 def test_a_rank_whose_rehearsal_fails_goes_on_only_if_no_other_depends_on_it(cluster, has_collectives):
     def scenario(rank):
         model, failures = Classifier(), [MemoryError]
-        model.unused = torch.nn.SyncBatchNorm(1, affine=False) if has_collectives else None
+        if has_collectives:
+            model.unused = torch.nn.SyncBatchNorm(1, affine=False)
+            model.on_validation_model_eval = lambda: None  # It has none in eval mode.
 
         def fail_once(*_):
             if failures:
@@ -357,6 +359,53 @@ def test_a_batch_that_cannot_be_copied_is_not_rehearsed(cluster):
 
     outcome = cluster.run(scenario)
     assert outcome[0] == 1 and "the batch cannot be copied (TypeError" in outcome.warnings[0]
+
+
+class Summing(LightningModule):
+    """Holds a collective that nothing in its modules gives away."""
+
+    def predict_step(self, batch):
+        torch.distributed.all_reduce(total := batch[0].clone())
+        return total.item()
+
+
+@pytest.mark.any_stack
+@pytest.mark.parametrize("copies", [0, 1])
+def test_a_batch_that_one_rank_cannot_copy_for_either_pass_is_rehearsed_by_none(cluster, copies):
+    def scenario(rank):
+        left = [None] * (copies if rank.index == 1 else 100)
+
+        class Large:
+            def __deepcopy__(self, memo):
+                if not left:
+                    raise MemoryError
+                return left.pop()
+
+        batches = iter([(torch.tensor(value), Large()) for value in (1.0, 10.0, 100.0)])
+        return training.trainer(rank, CompileOnce(warmup=True)).predict(Summing(), batches)
+
+    outcome = cluster.run(scenario, ranks=2, timeout_s=60)
+    assert outcome.values == [[2, 20, 200]] * 2
+    assert "skipped: on rank 1, the batch cannot be copied (MemoryError" in outcome.warnings[0]
+
+
+@pytest.mark.any_stack
+def test_a_rank_whose_rehearsal_fails_raises_if_the_others_cannot_finish_theirs(cluster):
+    def scenario(rank):
+        failures = [MemoryError] * rank.index
+
+        class Failing(Summing):
+            def predict_step(self, batch):
+                if failures:
+                    raise failures.pop()
+                return super().predict_step(batch)
+
+        trainer = training.trainer(rank, CompileOnce(warmup=True, barrier_timeout_s=2))
+        with pytest.raises(MemoryError if rank.index else RuntimeError):
+            trainer.predict(Failing(), iter([(torch.tensor(1.0),)] * 3))
+        return "raised"
+
+    assert cluster.run(scenario, ranks=2, may_die=[0], timeout_s=60)[1] == "raised"
 
 
 def test_with_no_triton(cluster):

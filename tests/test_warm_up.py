@@ -2,6 +2,7 @@
 
 import copy
 import random
+import types
 
 import numpy as np
 import pytest
@@ -13,7 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 import compile_once
 from rig import kernels, training
 from rig.ranks import wait_until
-from rig.stack import needs_triton_3
+from rig.stack import TORCH, needs_triton_3
+
+any_stack = pytest.mark.any_stack
 
 
 class Restless(nn.Module):
@@ -68,6 +71,28 @@ def test_every_kind_of_state_comes_out_untouched(cluster):
         assert model.state() != before
 
     assert not cluster.run(scenario).warnings
+
+
+def test_the_second_pass_is_undone_like_the_first(cluster):
+    class Counting(Restless):
+        def get_extra_state(self):
+            return self.count.tensor
+
+        def set_extra_state(self, state):
+            self.count.tensor = state
+
+    def scenario(rank):
+        model = Counting()
+        model.count = types.SimpleNamespace(tensor=torch.zeros(1))
+        model.grows = torch.zeros(3)
+        before = model.state()
+        with compile_once.activate() as job:
+            rank.init_group()
+            assert job.warm_up(lambda: (model.count.tensor.add_(1), model(torch.arange(4)).backward()), model)
+            rank.meet("done")
+        return model.state() == before
+
+    assert cluster.run(scenario, ranks=2).values == [True, True]
 
 
 def test_a_synced_extra_pass_changes_the_weights_and_ours_does_not(cluster):
@@ -168,6 +193,113 @@ def test_what_cannot_be_undone_is_skipped_or_refused(cluster):
 
     lazy, hooked = cluster.run(scenario).warnings
     assert "weight is lazy" in lazy and "weight has a hook" in hooked
+
+
+class Fragile(nn.Linear):
+    """Its state can be saved, and put back, only so many times."""
+
+    def __init__(self, saves=100, restores=100):
+        super().__init__(2, 2)
+        self.left = {"saves": iter(range(saves)), "restores": iter(range(restores))}
+
+    def get_extra_state(self):
+        self._use("saves")
+
+    def set_extra_state(self, state):
+        self._use("restores")
+
+    def _use(self, what):
+        if next(self.left[what], None) is None:
+            raise MemoryError(f"no more {what}")
+
+
+def summed(value):
+    dist.all_reduce(total := torch.tensor(value))
+    return total.item()
+
+
+@any_stack
+@pytest.mark.parametrize(
+    ("fault", "rehearsed"),
+    [({"saves": 0}, [False, False]), ({"saves": 1}, [True, True]), ({"restores": 0}, [True, False])],
+    ids=["no save", "one save", "no restore"],
+)
+def test_a_rank_that_cannot_keep_its_state_stays_in_step_with_the_others(cluster, fault, rehearsed):
+    def scenario(rank):
+        with compile_once.activate(strict=False) as job:
+            rank.init_group()
+            return job.warm_up(lambda: summed(1.0), Fragile(**fault if rank.index else {})), summed(10.0)
+
+    outcome = cluster.run(scenario, ranks=2, timeout_s=60)
+    assert outcome.values == [(each, 20) for each in rehearsed]
+    assert ("on rank 1, the state cannot be saved (MemoryError" in outcome.log) == (not rehearsed[0])
+
+
+@pytest.mark.skipif(TORCH < (2, 7), reason="FSDP needs a GPU in this torch")
+def test_fsdp_trains_as_on_stock_if_one_rank_cannot_save_its_state(cluster):
+    def scenario(rank):
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        def train(warm_up):
+            torch.manual_seed(0)
+            model = fully_shard(Fragile(saves=100 * (1 - rank.index)), mesh=init_device_mesh("cpu", (2,)))
+            rehearsed = warm_up(lambda: model(torch.ones(2)).sum().backward(), model)
+            model(torch.randn(2) + rank.index).sum().backward()
+            return rehearsed, model.weight.grad.full_tensor().tolist()
+
+        with compile_once.activate(strict=False) as job:
+            rank.init_group()
+            return train(lambda *_: False), train(job.warm_up)
+
+    for stock, ours in cluster.run(scenario, ranks=2, timeout_s=60):
+        assert ours == stock
+
+
+@any_stack
+@pytest.mark.parametrize("has_collectives", [False, True])
+def test_a_late_rank_is_left_out_only_if_the_model_has_no_collectives(cluster, has_collectives):
+    def scenario(rank):
+        model = nn.Sequential(Fragile(saves=100 * (1 - rank.index)), *[nn.SyncBatchNorm(2)] * has_collectives)
+        with compile_once.activate(strict=False, wait_timeout_s=1) as job:
+            rank.init_group()
+            if rank.index == 1:
+                rank.wait_for("decided")
+            rehearsed = job.warm_up(lambda: has_collectives and summed(1.0), model)
+            rank.signal("decided")
+            return rehearsed, summed(10.0)
+
+    outcome = cluster.run(scenario, ranks=2, timeout_s=60)
+    assert outcome.values == [(not has_collectives, 20), (False, 20)]
+    assert ("rank 1 did not come in time" in outcome.log) == has_collectives
+
+
+@any_stack
+def test_a_late_rank_that_cannot_save_its_state_raises_if_the_others_need_it(cluster):
+    def scenario(rank):
+        with compile_once.activate(strict=False, wait_timeout_s=1, barrier_timeout_s=1) as job:
+            rank.init_group()
+            if rank.index == 1:
+                rank.wait_for("begun")
+            with pytest.raises(RuntimeError) as caught:
+                job.warm_up(lambda: (rank.signal("begun"), summed(1.0)), Fragile(saves=100 * (1 - rank.index)))
+        return str(caught.value)
+
+    assert "Rank 1 cannot rehearse, as the state" in cluster.run(scenario, ranks=2, may_die=[0], timeout_s=60)[1]
+
+
+@any_stack
+def test_ranks_that_are_listed_warm_up_without_the_rest(cluster):
+    def scenario(rank):
+        with compile_once.activate(wait_timeout_s=3600) as job:
+            rank.init_group()
+            with pytest.raises(compile_once.CompileOnceError, match=r"ranks=\[7\] cannot be used"):
+                job.warm_up(pytest.fail, nn.Identity(), ranks=[7])
+            rehearsed = rank.index > 0 and job.warm_up(lambda: None, nn.SyncBatchNorm(2), ranks=[1, 2])
+            rank.meet("done")
+        return rehearsed
+
+    assert cluster.run(scenario, ranks=3, timeout_s=60).values == [False, True, True]
 
 
 def test_a_written_parameter_that_the_host_cannot_copy_is_named(cluster):

@@ -7,11 +7,10 @@ from typing import Any
 from torch import nn
 
 from ..core import settings
-from ..core.exchange import groups
 from ..core.job import Job, activate
-from ..core.log import describe, log
+from ..core.log import describe
 from ..core.report import Report
-from ..core.warmup.hazards import holds_collectives
+from ..core.warmup.passes import WarmUp
 from ..core.warmup.rehearsal import copy_of
 
 MetricsSink = Callable[[dict[str, float]], object]
@@ -44,6 +43,7 @@ class Driver:
 
     def begin_step(self, phase: str, number: int) -> None:
         """A phase's first step since `start_loop` is a compile scope."""
+        self._phase = phase
         self._is_first = phase not in self._in_this_loop
         self._in_this_loop.add(phase)
         self.begin(self.open().step(phase, number, first=self._is_first))
@@ -64,21 +64,13 @@ class Driver:
         return is_due
 
     def warm_up(self, step: Callable[[Any], object], batch: object, model: nn.Module) -> None:
-        """Rehearse `step`, which is given a copy of `batch`."""
+        """Rehearse `step`, which is given a copy of `batch`. Each pass's is made now, while all can still skip."""
+        copies, obstacle = [], None
         try:
-            copy_of(batch)
+            copies = [copy_of(batch), copy_of(batch)]
         except Exception as error:
-            self.skip_warm_up(f"the batch cannot be copied ({describe(error)})")
-            return
-        try:
-            self.job.warm_up(lambda: step(copy_of(batch)), model)
-        except Exception as error:
-            # This rank's real step would meet the other ranks' rehearsal in their collectives.
-            if groups.group_size() > 1 and holds_collectives(model):
-                raise
-            # If the fault is the step's own, the real step raises it, where the trainer expects it.
-            log.warning("the warm-up pass failed (%s), and the real step runs without it", describe(error))
-            log.debug("the warm-up pass failed", exc_info=True)
+            obstacle = f"the batch cannot be copied ({describe(error)})"
+        self.job._warm_up(WarmUp(lambda: step(copies.pop()), [model], self._phase, obstacle))
 
     def skip_warm_up(self, reason: str) -> None:
         self.job._skip_warm_up(reason)
@@ -101,5 +93,6 @@ class Driver:
         self.job = activate(**self.keywords)
         self._in_this_loop: set[str] = set()
         self._warmed: set[str] = set()
+        self._phase = ""
         self._is_first = False
         self._logged = None

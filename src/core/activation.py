@@ -6,7 +6,7 @@ import dataclasses
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from . import resources
 from .cache import jit_caches
@@ -17,6 +17,7 @@ from .compilers.late import GraphWatch
 from .compilers.workshop import Workshop
 from .exchange import groups
 from .exchange.claims import Claims
+from .exchange.vote import Voter
 from .faults import Faults
 from .guards import extensions, fork, streaming
 from .handoff import Handoff
@@ -171,18 +172,11 @@ class Activation:
                 "init_process_group(timeout=...), which is DDPStrategy(timeout=...) or Composer's dist_timeout.",
             )
 
-    def warm_up(self, step: Callable[[], object], objects: Sequence[object]) -> None:
-        from .warmup.rehearsal import rehearse
+    def voter(self) -> Voter:
+        members, limit_s = self.membership, self.settings.barrier_timeout_s
+        return Voter(self.faults, members.rank, members.link(), limit_s, members.wait_timeout_s())
 
-        ranks_on_host = self.membership.ranks_on_these_cpus()
-        with self.scope():
-            with self._scouting() as provisional:
-                rehearse(step, objects, ranks_on_host)
-            # A step may hold collectives, so ranks must make the same number of passes, whatever each has to tune.
-            if provisional or self.membership.world_size > 1:
-                rehearse(step, objects, ranks_on_host)
-
-    def _scouting(self) -> contextlib.AbstractContextManager[Sequence[object]]:
+    def scouting(self) -> contextlib.AbstractContextManager[Sequence[object]]:
         if not (self.shop and self._compilers.shares_tuning):
             return contextlib.nullcontext(())
         from .compilers.tuning import scouting

@@ -16,6 +16,7 @@ from .settings import Settings, function_takes
 
 if TYPE_CHECKING:
     from .activation import Activation
+    from .warmup.passes import WarmUp
 
 MAX_NAME = 200
 
@@ -133,33 +134,25 @@ class Job:
                 raise
             live.check_graphs()
 
-    def warm_up(self, step: Callable[[], object], *modules: object) -> bool:
+    def warm_up(self, step: Callable[[], object], *modules: object, ranks: Collection[int] | None = None) -> bool:
         """Rehearse `step`, a forward and backward pass, so that all its kernels compile at once.
 
         `step` may be called twice, with no gradient sync. Afterwards the RNG streams are as they were, and so are
         the `modules`: their parameters, buffers, gradients and attributes. Pass the model as it is wrapped; tensors,
-        generators and other objects that the step changes may be passed too. Gives `False`, and logs why, if this
-        cannot be done safely. An error in `step` is raised unchanged.
+        generators and other objects that the step changes may be passed too. If only some ranks make the call,
+        `ranks` lists them. Gives `False` on all of them, and logs why, if one cannot do this safely. An error in `step`
+        is raised unchanged.
         """
         import torch
 
-        from .warmup.hazards import why_unsafe
+        from .warmup.passes import WarmUp
 
         if not callable(step) or isinstance(step, torch.nn.Module) or not modules:
             raise CompileOnceError(
                 f"warm_up() was given {type(step).__name__} and {len(modules)} modules, but expects a function with no "
                 "arguments and then the modules that it runs: job.warm_up(lambda: model(x).sum().backward(), model)"
             )
-        if not (live := self._live):
-            return False
-        models = [module for module in modules if isinstance(module, torch.nn.Module)]
-        if reason := why_unsafe(models, backward=torch.is_grad_enabled()):
-            self._skip_warm_up(reason)
-            return False
-        with live.faults.shield("the warm-up", "the real step compiles what it needs"):
-            live.warm_up(step, modules)
-            return True
-        return False
+        return self._warm_up(WarmUp(step, modules), ranks)
 
     def choose(
         self,
@@ -179,7 +172,7 @@ class Job:
 
         from .diagnosis import choice, probing
         from .exchange import groups
-        from .warmup.hazards import why_unsafe
+        from .exchange.vote import Voter
 
         if not implementations or not callable(probe):
             raise CompileOnceError(
@@ -190,28 +183,25 @@ class Job:
             raise CompileOnceError(f"preserve={preserve!r:.60} cannot be used: expected a list, as in preserve=[model]")
         owners = (getattr(each, "__self__", each) for each in implementations)
         kept = [*(each for each in owners if isinstance(each, torch.nn.Module)), *preserve]
-        if reason := why_unsafe([each for each in kept if isinstance(each, torch.nn.Module)], backward=False):
-            raise CompileOnceError(
-                f"choose() cannot probe these modules without a trace: {reason}. "
-                "Give it their classes instead, and a probe that builds a module to throw away."
-            )
         live = self._live
         with live.scope() if live else contextlib.nullcontext():
             if live:
-                members, limit_s = live.membership, self.settings.barrier_timeout_s
-                voter = choice.Voter(live.faults, members.rank, members.link(), limit_s, members.wait_timeout_s())
+                voter = live.voter()
             else:
-                voter = choice.Voter(Faults(strict=self.settings.strict), groups.group_rank() or groups.guess_rank())
+                rank = groups.group_rank()
+                voter = Voter(Faults(strict=self.settings.strict), groups.guess_rank() if rank is None else rank)
             _check_ranks(ranks, voter.rank, voter.link.seat.world_size if voter.link else None)
             ranks_on_host = live.membership.ranks_on_these_cpus() if live else 1
+            election = choice.Choice(voter, implementations, ranks)
+            rehearsal = election.prepare(functools.partial(probing.prepare, kept, ranks_on_host))
 
             def try_out(implementation: _T) -> Exception | None:
                 with self._quietly():
-                    error = probing.try_out(functools.partial(probe, implementation), kept, ranks_on_host)
+                    error = probing.try_out(functools.partial(probe, implementation), rehearsal)
                     self._explain(error)
                 return error
 
-            chosen: _T = choice.Choice(voter, implementations, ranks).make(try_out)
+            chosen: _T = election.make(try_out)
             return chosen
 
     def report(self) -> Report:
@@ -245,7 +235,17 @@ class Job:
 
         return collecting()
 
+    def _warm_up(self, warm_up: "WarmUp", ranks: Collection[int] | None = None) -> bool:
+        if not (live := self._live):
+            return False
+        with live.scope():
+            voter, members = live.voter(), live.membership
+            _check_ranks(ranks, voter.rank, voter.link.seat.world_size if voter.link else None)
+            callers = range(members.world_size) if ranks is None else set(ranks)
+            return warm_up.run(voter, callers, members.ranks_on_these_cpus(), live.scouting)
+
     def _skip_warm_up(self, reason: str) -> None:
+        """Only for a reason that every rank has, since the others are not told."""
         if live := self._live:
             live.faults.warn_once(("warm-up", reason), f"the warm-up is skipped: {reason}")
 

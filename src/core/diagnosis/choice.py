@@ -1,33 +1,20 @@
-"""Finds the first of several implementations that works on every rank. There is one vote for each."""
+"""Finds the first of several implementations that works on every rank. One vote begins it, and one follows each."""
 
+import contextlib
 import functools
-import hashlib
 import os
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NoReturn, TypeVar
 
 from ..errors import CompileOnceError
 from ..exchange import groups
 from ..exchange.barrier import ABSENT_S
-from ..exchange.link import Link
-from ..exchange.vote import Result, Vote, name_ranks, next_key
-from ..faults import Faults
+from ..exchange.vote import Result, Vote, Voter, name_ranks, next_key
 from ..log import describe, log, printable
 from . import notes, probing
 
 _ALONE = "this rank decides alone"
-
-
-@dataclass(frozen=True)
-class Voter:
-    """What a rank brings to a choice. With no `link` it decides alone."""
-
-    faults: Faults
-    rank: int
-    link: Link | None = None
-    entered_s: float = 0.0
-    absent_s: float = 0.0
+_T = TypeVar("_T")
 
 
 class Choice:
@@ -38,16 +25,30 @@ class Choice:
         self._absent_s = voter.absent_s
         self._is_agreed = False
         self._losses: list[str] = []
+        self._key = self._open()
+
+    def prepare(self, save_state: Callable[[], _T]) -> _T:
+        """A probe may hold collectives, so no rank begins one while another may yet fail to save its state."""
+        voter, vote, result = self._voter, None, Result()
+        with voter.faults.shield("agreeing on an implementation", _ALONE):
+            if voter.link and self._key:
+                vote = Vote(voter.link, f"{self._key}/ready", self._ranks)
+        with self._aborting(vote):
+            state = save_state()
+        with voter.faults.shield("agreeing on an implementation", _ALONE):
+            if vote:
+                vote.cast(None)
+                result = vote.wait(self._names[0], entered_s=voter.entered_s, absent_s=self._absent_s)
+        _raise_if_fatal(result, "before the first probe")
+        if result.missing:
+            self._absent_s = min(self._absent_s, ABSENT_S)
+        return state
 
     def make(self, try_out: Callable[[Any], Exception | None]) -> Any:
-        key, error = self._open(), None
+        key, error = self._key, None
         for index, (name, implementation) in enumerate(zip(self._names, self._implementations, strict=True)):
             result, error = self._vote(name, key and f"{key}/{index}", functools.partial(try_out, implementation))
-            if result.is_fatal:
-                raise CompileOnceError(
-                    f"choose() cannot go on: while trying {name}, {result.against} failed for good with "
-                    f"{printable(result.reason, 600)}. That rank's own traceback has more."
-                )
+            _raise_if_fatal(result, f"while trying {name}")
             if result.against:
                 self._note_loss(name, result, error)
             elif error:
@@ -64,8 +65,7 @@ class Choice:
     def _open(self) -> str | None:
         with self._voter.faults.shield("agreeing on an implementation", _ALONE):
             if self._voter.link:
-                subject = hashlib.sha256(repr((self._names, self._ranks)).encode()).hexdigest()[:16]
-                return next_key(self._voter.link, subject)
+                return next_key(self._voter.link, self._names, self._ranks)
         return None
 
     def _vote(
@@ -78,15 +78,10 @@ class Choice:
                 if (standing := vote.standing()) and standing.against:
                     self._is_agreed = True
                     return standing, None
-        try:
+        with self._aborting(vote):
             if (error := try_out()) and probing.has_lost_context(error):
                 lines = ["Nothing can run on this GPU until the process restarts, so there is no falling back."]
                 _raise(error, f"Trying {name} left the CUDA context of rank {voter.rank} unusable.", lines)
-        except BaseException as fatal:
-            with voter.faults.shield("posting a failure", "peers wait for their deadline", report_loss=False):
-                if vote:
-                    vote.abort(describe(fatal))
-            raise
         self._is_agreed = False
         with voter.faults.shield("agreeing on an implementation", _ALONE):
             if vote:
@@ -97,6 +92,16 @@ class Choice:
                     self._go_on_without(name, result.missing)
                 return result, error
         return Result(name_ranks([voter.rank]), voter.rank, describe(error)) if error else Result(), error
+
+    @contextlib.contextmanager
+    def _aborting(self, vote: Vote | None) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as fatal:
+            with self._voter.faults.shield("posting a failure", "peers wait for their deadline", report_loss=False):
+                if vote:
+                    vote.abort(describe(fatal))
+            raise
 
     def _go_on_without(self, name: str, missing: str) -> None:
         self._absent_s = min(self._absent_s, ABSENT_S)
@@ -133,6 +138,14 @@ def name_of(implementation: Any) -> str:
         return printable(implementation, 80)
     name = getattr(implementation, "__qualname__", None) or type(implementation).__name__
     return printable(str(name).rpartition("<locals>.")[2], 80)
+
+
+def _raise_if_fatal(result: Result, when: str) -> None:
+    if result.is_fatal:
+        raise CompileOnceError(
+            f"choose() cannot go on: {when}, {result.against} failed for good with "
+            f"{printable(result.reason, 600)}. That rank's own traceback has more."
+        )
 
 
 def _raise(error: Exception, title: str, lines: Sequence[str]) -> NoReturn:

@@ -6,14 +6,28 @@ from typing import Any
 
 import torch
 
+from ..errors import CompileOnceError
 from ..patches import Patches
 from ..tensors import tensors_in
-from ..warmup.rehearsal import rehearse
+from ..warmup.hazards import why_unsafe
+from ..warmup.rehearsal import Rehearsal
 from . import causes
 
 
-def try_out(forward: Callable[[], object], modules: Sequence[object], ranks_on_host: int) -> Exception | None:
-    """Gives the error of the implementation. One in saving or restoring state is raised."""
+def prepare(objects: Sequence[object], ranks_on_host: int) -> Rehearsal:
+    """Save the state that the probes may change."""
+    if reason := why_unsafe([each for each in objects if isinstance(each, torch.nn.Module)], backward=False):
+        raise CompileOnceError(
+            f"choose() cannot probe these modules without a trace: {reason}. "
+            "Give it their classes instead, and a probe that builds a module to throw away."
+        )
+    if torch.cuda.is_available():
+        torch.cuda.init()  # type: ignore[no-untyped-call]  # Its generator has no state to save before this.
+    return Rehearsal(objects, ranks_on_host)
+
+
+def try_out(forward: Callable[[], object], rehearsal: Rehearsal) -> Exception | None:
+    """Gives the error of the implementation. One in restoring the state is raised."""
     errors: list[Exception] = []
 
     def step() -> None:
@@ -28,10 +42,8 @@ def try_out(forward: Callable[[], object], modules: Sequence[object], ranks_on_h
         except Exception as error:
             errors.append(error)
 
-    if torch.cuda.is_available():
-        torch.cuda.init()  # type: ignore[no-untyped-call]  # Its generator has no state to save before this.
     try:
-        rehearse(step, modules, ranks_on_host)
+        rehearsal.run(step)
     except RuntimeError:
         if not (errors and has_lost_context(errors[0])):
             raise

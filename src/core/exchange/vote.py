@@ -4,18 +4,31 @@ The first rank to see that a vote is over writes the result, and that one stands
 the others have given up on it, learns what they decided.
 """
 
+import hashlib
 import json
 import time
 from collections.abc import Collection
 from dataclasses import asdict, dataclass
 from functools import partial
 
+from ..faults import Faults
 from ..log import log
 from .attempt import sign_in
 from .claims import NOTICE_S
 from .link import Keys, Link
 
 _VOTED = 1 << 32  # One counter holds both counts, so that they are read together.
+
+
+@dataclass(frozen=True)
+class Voter:
+    """What a rank brings to a vote. With no `link` it decides alone."""
+
+    faults: Faults
+    rank: int
+    link: Link | None = None
+    entered_s: float = 0.0
+    absent_s: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -48,10 +61,10 @@ class Vote:
 
         self._link.call(post)
 
-    def abort(self, error: str) -> None:
-        """End the vote at once, since this rank cannot go on whatever the result."""
+    def abort(self, error: str) -> Result:
+        """End the vote at once, whatever the others say. Gives the result that stands, which may be an earlier one."""
         result = Result(name_ranks({self._rank}), self._rank, error, is_fatal=True)
-        self._link.call(partial(self._decide, result=result))
+        return self._link.call(partial(self._decide, result=result))
 
     def wait(self, label: str, *, entered_s: float, absent_s: float) -> Result:
         """Waits `entered_s` for ranks that are at work, and `absent_s` after the last news for those that are not."""
@@ -95,11 +108,12 @@ class Vote:
             log.info("rank %d is waiting for %s to try %s", self._rank, missing, label)
 
 
-def next_key(link: Link, subject: str) -> str:
+def next_key(link: Link, *subject: object) -> str:
     """A rank's nth election on a subject meets the nth of every other rank, in this attempt of the job."""
+    name = hashlib.sha256(repr(subject).encode()).hexdigest()[:16]
 
     def take(keys: Keys) -> str:
-        base = f"{sign_in(keys, link.seat.rank)}/vote/{subject}"
+        base = f"{sign_in(keys, link.seat.rank)}/vote/{name}"
         return f"{base}/{keys.add(f'{base}/turn/{link.seat.rank}', 1)}"
 
     return link.call(take)

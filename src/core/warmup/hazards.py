@@ -1,4 +1,4 @@
-"""Models that cannot be rehearsed. Each check reads only what is the same on every replica, so all ranks agree."""
+"""Models that cannot be rehearsed, or not by one rank alone."""
 
 from collections.abc import Sequence
 
@@ -22,8 +22,10 @@ def why_unsafe(modules: Sequence[nn.Module], *, backward: bool) -> str | None:
 
 def holds_collectives(model: nn.Module) -> bool:
     """Whether other ranks take part in each pass, so that a rank which leaves one early is out of step with them."""
+    if any(isinstance(module, nn.SyncBatchNorm) and module.training for module in model.modules()):
+        return True
     kinds = {kind.__name__ for part in [*model.modules(), *model.parameters()] for kind in type(part).__mro__}
-    return not kinds.isdisjoint({"FullyShardedDataParallel", "FSDPModule", "DTensor", "SyncBatchNorm"})
+    return not kinds.isdisjoint({"FullyShardedDataParallel", "FSDPModule", "DTensor"})
 
 
 def _of_module(module: nn.Module, backward: bool) -> str | None:

@@ -6,28 +6,32 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..errors import CompileOnceError
 from ..faults import users_code
 from ..tensors import tensors_in
-from .state import preserved
+from .state import SavedState
 
 _T = TypeVar("_T")
 
 
-def rehearse(step: Callable[[], object], objects: Sequence[object], ranks_on_host: int) -> None:
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(preserved(objects, ranks_on_host))
-        stack.callback(register_optimizer_step_pre_hook(_refuse_optimizer).remove)
-        modules = (module for root in objects if isinstance(root, nn.Module) for module in root.modules())
-        for module in dict.fromkeys(modules):
-            if isinstance(module, DistributedDataParallel):
-                stack.enter_context(_unsynchronised(module))
-        with users_code():
-            step()
+class Rehearsal:
+    """Creating it saves the state, to which every run returns."""
+
+    def __init__(self, objects: Sequence[object], ranks_on_host: int) -> None:
+        self._state = SavedState(objects, ranks_on_host)
+
+    def run(self, step: Callable[[], object]) -> None:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._state.restoring())
+            stack.callback(register_optimizer_step_pre_hook(_refuse_optimizer).remove)
+            for module in self._state.modules:
+                if isinstance(module, DistributedDataParallel):
+                    stack.enter_context(_unsynchronised(module))
+            with users_code():
+                step()
 
 
 def copy_of(batch: _T) -> _T:

@@ -20,31 +20,39 @@ _MAX_DEPTH = 4
 _OWNED_BY_TORCH = ("_parameters", "_modules")
 
 
-@contextlib.contextmanager
-def preserved(objects: Sequence[object], ranks_on_host: int) -> Iterator[None]:
+class SavedState:
     """Copies are kept on the host, so the GPU holds no more than it does in a real step."""
-    roots = [each for each in objects if isinstance(each, nn.Module)]
-    modules = list(dict.fromkeys(module for root in roots for module in root.modules()))
-    _reshard(modules)
-    with contextlib.ExitStack() as undo:
-        saver = _Saver(undo.callback)
-        saver.save_random_streams(_parameters(roots))
-        saver.save_parameters(_parameters(roots), resources.free_memory() // (2 * ranks_on_host))
-        for module in modules:
+
+    def __init__(self, objects: Sequence[object], ranks_on_host: int) -> None:
+        self._roots = [each for each in objects if isinstance(each, nn.Module)]
+        self.modules = list(dict.fromkeys(module for root in self._roots for module in root.modules()))
+        self._restorers: list[Callable[[], object]] = []
+        _reshard(self.modules)
+        saver = _Saver(lambda restore, *args: self._restorers.append(functools.partial(restore, *args)))
+        saver.save_random_streams(_parameters(self._roots))
+        saver.save_parameters(_parameters(self._roots), resources.free_memory() // (2 * ranks_on_host))
+        for module in self.modules:
             saver.save_module(module)
         for other in objects:
             if not isinstance(other, nn.Module):
                 saver.save(other)
                 saver.save(getattr(other, "__dict__", None))
-        gradients = {parameter: parameter.grad for parameter in _parameters(roots)}
-        for parameter in gradients:
-            parameter.grad = None
-        try:
-            yield
-        finally:
-            _reshard(modules)
-            for parameter in _parameters(roots) | gradients:
-                parameter.grad = gradients.get(parameter)
+
+    @contextlib.contextmanager
+    def restoring(self) -> Iterator[None]:
+        """Put everything back after the block. This can be done any number of times."""
+        with contextlib.ExitStack() as undo:
+            for restore in self._restorers:
+                undo.callback(restore)
+            gradients = {parameter: parameter.grad for parameter in _parameters(self._roots)}
+            for parameter in gradients:
+                parameter.grad = None
+            try:
+                yield
+            finally:
+                _reshard(self.modules)
+                for parameter in _parameters(self._roots) | gradients:
+                    parameter.grad = gradients.get(parameter)
 
 
 def _parameters(roots: Sequence[nn.Module]) -> dict[Any, Any]:
@@ -100,7 +108,7 @@ class _Saver:
             if name not in _OWNED_BY_TORCH and "_hooks" not in name:
                 self.save(value)
         if type(module).get_extra_state is not nn.Module.get_extra_state:
-            self._on_exit(module.set_extra_state, copy.deepcopy(module.get_extra_state()))
+            self._on_exit(_restore_extra_state, module, copy.deepcopy(module.get_extra_state()))
 
     def save(self, value: Any, depth: int = 0) -> None:
         if value is None or isinstance(value, str | int | float) or id(value) in self._seen or depth > _MAX_DEPTH:
@@ -155,6 +163,10 @@ def _restore_items(target: Any, before: list[Any]) -> None:
         (target.update if isinstance(target, set) else target.extend)(before)
 
 
+def _restore_extra_state(module: nn.Module, before: object) -> None:
+    module.set_extra_state(copy.deepcopy(before))  # The module may keep what it is given, and change it.
+
+
 def _restore_memory(alias: torch.Tensor, before: torch.Tensor) -> None:
     if (memory := memory_of(alias)) is not None:
         memory.copy_(before)
@@ -168,7 +180,7 @@ def _restore_storage(parameter: nn.Parameter, alias: torch.Tensor) -> None:
 def _restore_values(tensor: torch.Tensor, before: torch.Tensor) -> None:
     """By value, not by bytes: FSDP casts buffers in its first forward pass, and that cast has to stay."""
     if tensor.shape != before.shape:
-        tensor.data = before.to(tensor.device, tensor.dtype)
+        tensor.data = before.to(tensor.device, tensor.dtype, copy=True)
     elif _has_values(tensor) and not torch.equal(tensor.detach().cpu(), before.to(tensor.dtype)):
         with contextlib.suppress(RuntimeError):  # An expanded tensor of NaNs looks changed, but cannot have been.
             tensor.data.copy_(before)
