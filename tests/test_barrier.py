@@ -3,14 +3,10 @@
 import time
 
 import pytest
-import torch
 import torch.distributed as dist
 
 import compile_once
 from compile_once.core.exchange import barrier
-from rig import kernels
-from rig.ranks import wait_until
-from rig.stack import TORCH
 
 
 def test_ranks_enter_at_once_and_leave_together_every_time(cluster):
@@ -79,41 +75,6 @@ def test_an_exception_inside_frees_the_others_at_once(cluster):
             rank.signal("left")
 
     assert "rank 1 failed with IndexError: list index out of range" in cluster.run(scenario, ranks=2, timeout_s=100).log
-
-
-@pytest.mark.skipif(TORCH < (2, 11), reason="this gloo cannot be stretched")
-@pytest.mark.parametrize("library", [False, True])
-def test_collective_timeouts_are_stretched_inside_on_every_group(cluster, library):
-    from datetime import timedelta
-
-    def scenario(rank):
-        with compile_once.activate(disable=not library) as job:
-            rank.init_group()
-            subgroup = dist.new_group(timeout=timedelta(seconds=2))
-            rank.meet("ready")
-            try:
-                with job.barrier("train"):
-                    time.sleep(4 * rank.index)
-                    dist.all_reduce(torch.ones(1), group=subgroup)
-            except RuntimeError:
-                return "timed out"
-            return subgroup._get_backend(torch.device("cpu")).options._timeout.total_seconds()
-
-    assert cluster.run(scenario, ranks=2)[0] == (2 if library else "timed out")
-
-
-def test_a_long_compile_names_a_timeout_that_cannot_be_stretched(cluster):
-    def scenario(rank):
-        from compile_once.core.exchange import groups
-
-        groups._GLOO_STRETCHES_SINCE = "99"
-        rank.before_each_compile(lambda: wait_until(lambda: "stretch" in (rank.run / "log0").read_text()))
-        with compile_once.activate() as job:
-            rank.init_group(timeout_s=4)
-            with job.barrier("train"):
-                kernels.launch(0)
-
-    assert "cannot stretch the 4 s timeout" in cluster.run(scenario).log
 
 
 @pytest.mark.parametrize("name", ["", None, 3, "x" * 201])

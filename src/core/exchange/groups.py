@@ -5,13 +5,14 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
+from ..log import log
 from ..patches import Patches
 from .link import Seat
 
 _C10D = "torch.distributed.distributed_c10d"
-_GLOO_STRETCHES_SINCE = "2.11"  # torch compares its version as a version, not as text.
+_GLOO_STRETCHES_SINCE = "2.9"  # torch compares its version as a version, not as text.
 
 
 def guess_rank() -> int:
@@ -43,9 +44,7 @@ def group_seat() -> Seat | None:
     """The default group's store, if it is one that another client can connect to."""
     if not (c10d := _initialised()):
         return None
-    store = c10d._get_default_store()
-    while hasattr(store, "underlying_store"):
-        store = store.underlying_store
+    store = _default_store(c10d)
     return Seat(store.host, store.port, c10d.get_rank(), c10d.get_world_size()) if hasattr(store, "port") else None
 
 
@@ -65,6 +64,19 @@ def watch(patches: Patches, *, on_init: Callable[[], None], on_destroy: Callable
         patches.around(sys.modules[_C10D], "_update_default_pg", update)
 
 
+class _Timeout(NamedTuple):
+    """One timeout of torch's, which `read` gives in seconds. `write` is missing where it would have no effect."""
+
+    key: str
+    read: Callable[[], float]
+    write: Callable[[timedelta], object] | None
+
+
+class _Stretch(NamedTuple):
+    from_s: float
+    to_s: float
+
+
 class Timeouts:
     """Stretches the timeouts of collectives while kernels compile.
 
@@ -72,53 +84,104 @@ class Timeouts:
     """
 
     def __init__(self) -> None:
-        self._stretched: dict[str, float] = {}
+        self._stretched: dict[str, _Stretch] = {}
+        self._unreadable: set[str] = set()
 
     def shortest_s(self) -> float | None:
         """As the user set it."""
-        return min((self._stretched.get(key, seconds) for key, _, seconds in _backends()), default=None)
+        return min((self._users_s(timeout) for _, timeout in _of_backends() if timeout), default=None)
 
     @contextlib.contextmanager
     def stretched(self, seconds: float) -> Iterator[float | None]:
         """Gives the shortest timeout that torch does not let us stretch, if there is one."""
         outer = set(self._stretched)
         try:
-            yield self._stretch(seconds)
+            fixed = [timeout.read() for timeout in self._readable() if not self._stretch(timeout, seconds)]
+            yield min(fixed, default=None)
         finally:
-            restore = {key: self._stretched.pop(key) for key in self._stretched.keys() - outer}
-            for key, backend, _ in _backends():
-                if key in restore:
-                    backend._set_default_timeout(timedelta(seconds=restore[key]))
+            own = {key: self._stretched.pop(key) for key in self._stretched.keys() - outer}
+            for timeout in self._readable() if own else ():
+                # One that the program has set in the meantime stands.
+                if timeout.write and (stretch := own.get(timeout.key)) and timeout.read() == stretch.to_s:
+                    timeout.write(timedelta(seconds=stretch.from_s))
 
-    def _stretch(self, seconds: float) -> float | None:
-        fixed = []
-        for key, backend, before in _backends():
-            if before < seconds and _can_stretch(backend):
-                backend._set_default_timeout(timedelta(seconds=seconds))
-                self._stretched[key] = before
-            elif before < seconds:
-                fixed.append(before)
-        return min(fixed, default=None)
+    def _users_s(self, timeout: _Timeout) -> float:
+        now_s, stretch = timeout.read(), self._stretched.get(timeout.key)
+        return stretch.from_s if stretch and now_s == stretch.to_s else now_s
+
+    def _stretch(self, timeout: _Timeout, seconds: float) -> bool:
+        """Whether it is long enough now. A backend that cannot change it raises, or ignores the call."""
+        if (before_s := timeout.read()) >= seconds - 0.001:  # torch keeps whole milliseconds.
+            return True
+        if timeout.write:
+            with contextlib.suppress(RuntimeError):
+                timeout.write(timedelta(seconds=seconds))
+        if (after_s := timeout.read()) != before_s:
+            self._stretched[timeout.key] = _Stretch(before_s, after_s)
+        return after_s != before_s
+
+    def _readable(self) -> Iterator[_Timeout]:
+        for name, timeout in _of_backends():
+            if timeout:
+                yield timeout
+            elif name not in self._unreadable:
+                self._unreadable.add(name)
+                log.warning(
+                    "cannot read the timeout of the process group backend %r, so it is not stretched while kernels "
+                    "compile. If a collective times out, raise init_process_group(timeout=...).",
+                    name,
+                )
+        if c10d := _initialised():
+            # NCCL connects in a group's first collective, where ranks wait for each other under the store's timeout.
+            store = _default_store(c10d)
+            yield _Timeout(f"{id(c10d.group.WORLD)}/store", lambda: store.timeout.total_seconds(), store.set_timeout)
 
 
-def _can_stretch(backend: Any) -> bool:
+def _of_backends() -> Iterator[tuple[str, _Timeout | None]]:
+    """The name of each backend of each group, and its timeout if that can be read."""
+    c10d = _initialised()
+    for group, (name, _) in list(c10d._world.pg_map.items()) if c10d else ():
+        if name == "fake":  # It waits for no one. A device mesh has one for each dimension that is not in use.
+            continue
+        backends = {}
+        for device in group._device_types:
+            # A group of another package may list a device that it has no backend for, or have no backend at all.
+            with contextlib.suppress(RuntimeError):
+                backends[f"{id(group)}/{device}"] = group._get_backend(device)
+        for key, backend in backends.items():
+            yield str(name), _of_backend(key, backend)
+        if not backends:
+            yield str(name), None
+
+
+def _of_backend(key: str, backend: Any) -> _Timeout | None:
     import torch
 
+    inner = getattr(backend, "wrapped_pg", backend)
+    # TORCH_DISTRIBUTED_DEBUG=DETAIL checks each collective through a second group, whose timeout is out of reach.
+    is_wrapped = inner is not backend
     # Older gloo accepts the call and reads the value back, but goes on using the old one.
-    is_old_gloo = "Gloo" in type(backend).__name__ and torch.__version__ < _GLOO_STRETCHES_SINCE
-    return hasattr(backend, "_set_default_timeout") and not is_old_gloo
+    is_old_gloo = "Gloo" in type(inner).__name__ and torch.__version__ < _GLOO_STRETCHES_SINCE
+    # `dist.set_timeout` calls the first on all backends of a group, which could not then get different values back.
+    write = getattr(inner, "set_timeout", None) or getattr(inner, "_set_default_timeout", None)
+    timeout = _Timeout(
+        key, lambda: inner.options._timeout.total_seconds(), None if is_wrapped or is_old_gloo else write
+    )
+    try:
+        timeout.read()
+    except (AttributeError, RuntimeError):
+        return None
+    return timeout
 
 
-def _backends() -> Iterator[tuple[str, Any, float]]:
-    c10d = _initialised()
-    for group in list(c10d._world.pg_map) if c10d else ():
-        for device in group._device_types:
-            try:
-                backend = group._get_backend(device)
-            except RuntimeError:  # A group of another package may list a device that it has no backend for.
-                continue
-            if timeout := getattr(getattr(backend, "options", None), "_timeout", None):
-                yield f"{id(group)}/{device}", backend, timeout.total_seconds()
+def _default_store(c10d: Any) -> Any:
+    """Without its prefixes."""
+    group = c10d.group.WORLD
+    # `shrink_group` makes a group the default before it lists it.
+    store = c10d._get_default_store() if group in c10d._world.pg_map else group.get_group_store()
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return store
 
 
 def _initialised() -> Any:
