@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,9 +18,11 @@ import compile_once
 from compile_once.core.guards import build_lock, extensions
 from rig.namespaces import mount, mounted, needs_mounts, private_mounts, tmpfs
 from rig.ranks import wait_until
+from rig.stack import TORCH
 
 PATH = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
 pytestmark = pytest.mark.skipif(not shutil.which("ninja", path=PATH), reason="needs ninja")
+needs_baton = pytest.mark.skipif(TORCH >= (2, 14), reason="this torch's lock ends with its process")
 
 COMPILER = """#!/bin/sh
 case " $* " in *" -c "*)
@@ -95,18 +98,17 @@ def after_polls(count, action):
     return looks
 
 
+@needs_baton
 def test_row_16_a_killed_builders_lock_blocks_stock_and_not_us(cluster, run):
     class StillWaiting(Exception):
         pass
 
     def stock(rank):
-        from torch.utils import cpp_extension, file_baton
+        from torch.utils import file_baton
 
         if rank.index == 0:
             return build_and_hold(rank, library=False)
         kill_builder(rank)
-        if not hasattr(cpp_extension, "FileBaton"):
-            return None
         naps = iter(range(1000))
 
         def sleep(seconds):
@@ -126,8 +128,7 @@ def test_row_16_a_killed_builders_lock_blocks_stock_and_not_us(cluster, run):
             rank.meet("ready")
             return load(rank)
 
-    if (stale := run(stock, ranks=2, may_die=[0])[1]) is None:
-        pytest.skip("this torch's lock ends with its process")
+    stale = run(stock, ranks=2, may_die=[0])[1]
     assert stale == [usual(cluster) / "lock"]
     outcome = run(ours, ranks=2)
     assert outcome.values == [usual(cluster)] * 2 and builds(cluster) == [usual(cluster)] * 2
@@ -135,7 +136,7 @@ def test_row_16_a_killed_builders_lock_blocks_stock_and_not_us(cluster, run):
     assert "left by a build that was killed" in warning and not stale[0].exists()
 
 
-@pytest.mark.any_stack
+@needs_baton
 @pytest.mark.parametrize(("library", "network"), [(False, False), (False, True), (True, True)])
 def test_row_16_a_live_builder_is_waited_for(cluster, run, library, network):
     def scenario(rank):
@@ -154,7 +155,7 @@ def test_row_16_a_live_builder_is_waited_for(cluster, run, library, network):
     assert builds(cluster) == [usual(cluster)] and not outcome.warnings
 
 
-@pytest.mark.any_stack
+@needs_baton
 def test_a_builder_of_ours_that_dies_on_nfs_is_replaced_once_its_compiler_has_ended(cluster, run):
     def scenario(rank):
         on_nfs(rank)
@@ -170,7 +171,7 @@ def test_a_builder_of_ours_that_dies_on_nfs_is_replaced_once_its_compiler_has_en
     assert not (usual(cluster) / "lock").exists()
 
 
-@pytest.mark.any_stack
+@needs_baton
 def test_a_frozen_builder_keeps_its_lock_and_blocks_no_one(cluster, run):
     def scenario(rank):
         if rank.index == 0:
@@ -190,7 +191,7 @@ def test_a_frozen_builder_keeps_its_lock_and_blocks_no_one(cluster, run):
     assert outcome[0] == usual(cluster) and outcome[1].is_relative_to(cluster.folder / "tmp")
 
 
-@pytest.mark.any_stack
+@needs_baton
 def test_an_old_lock_from_another_node_is_left_and_a_node_builds_once_elsewhere(cluster, run):
     usual(cluster).mkdir(parents=True)
     (lock := usual(cluster) / "lock").touch()
@@ -244,7 +245,7 @@ def test_a_builder_of_ours_shows_life_to_other_nodes(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.any_stack
+@needs_baton
 def test_torchs_own_errors_arrive_unchanged_and_leave_no_lock(cluster, run):
     (cluster.folder / "answer.cpp").write_text("not C++")
 
@@ -260,3 +261,101 @@ def test_torchs_own_errors_arrive_unchanged_and_leave_no_lock(cluster, run):
         return stock == (cpp_extension.FileBaton, cpp_extension._jit_compile)
 
     assert run(scenario)[0] and not (usual(cluster) / "lock").exists()
+
+
+def when_waiting(rank):
+    """Let the builder go on once this rank has found its lock."""
+    if TORCH < (2, 14):
+        after_polls(1, lambda: rank.signal(f"waiting-{rank.index}"))
+    else:
+        rank.signal(f"waiting-{rank.index}")
+
+
+def behind_a_builder(action, library=True):
+    """Rank 0 builds, and is held up until the others wait for it. Each rank gives what `action(rank)` does."""
+
+    def scenario(rank):
+        def let_go():
+            for index in range(1, rank.world):
+                rank.wait_for(f"waiting-{index}")
+            rank.signal("go")
+
+        if rank.index:
+            rank.wait_for("building")
+            when_waiting(rank)
+        else:
+            threading.Thread(target=let_go).start()
+        with compile_once.activate(disable=not (library or rank.index)):
+            return action(rank)
+
+    return scenario
+
+
+@pytest.mark.parametrize(("library", "built_before"), [(True, False), (True, True), (False, True)])
+def test_a_failed_build_reaches_its_waiters_and_none_loads_the_old_library(cluster, run, library, built_before):
+    def fail(rank):
+        with pytest.raises(RuntimeError, match=r"(?s)Error building extension 'answer'.*a slip of the pen"):
+            load(rank, hold=rank.index == 0)
+        return [each.path for each in psutil.Process().memory_maps() if "/answer" in each.path]
+
+    if built_before:
+        run(load)
+        (cluster.folder / "builds").unlink()
+    (cluster.folder / "answer.cpp").write_text("#error a slip of the pen")
+    assert run(behind_a_builder(fail, library), ranks=3).values == [[]] * 3
+    if library and TORCH < (2, 14):
+        assert builds(cluster) == [usual(cluster)]
+
+
+@needs_baton
+def test_a_second_try_after_a_failed_build_does_not_load_the_old_library(cluster, run):
+    def scenario(rank):
+        with compile_once.activate():
+            for _ in range(2):
+                with pytest.raises(RuntimeError, match="Error building extension 'answer'"):
+                    load(rank)
+
+    run(load)
+    (cluster.folder / "answer.cpp").write_text("not C++")
+    run(scenario)
+    assert len(builds(cluster)) == 3
+
+
+@needs_baton
+@pytest.mark.parametrize("how", ["has no ninja", "builds other sources"])
+def test_a_waiter_builds_if_the_builder_did_not_build_what_it_needs(cluster, run, how):
+    (cluster.folder / "other.cpp").write_text('extern "C" int answer() { return 7; }')
+
+    def action(rank):
+        from torch.utils import cpp_extension
+
+        def no_ninja():
+            rank.signal("building")
+            rank.wait_for("go")
+            raise RuntimeError("Ninja is required")
+
+        if rank.index:
+            return load(rank)
+        os.environ["HOLD"] = str(rank.run)
+        if how == "has no ninja":
+            cpp_extension.verify_ninja_availability = no_ninja
+        source = rank.folder / ("answer.cpp" if how == "has no ninja" else "other.cpp")
+        with contextlib.suppress(RuntimeError, OSError):
+            cpp_extension.load("answer", [str(source)], is_python_module=False)
+
+    assert run(behind_a_builder(action), ranks=2)[1] == usual(cluster)
+
+
+@needs_baton
+def test_waiters_load_a_build_that_succeeded_without_running_ninja(cluster, run):
+    def action(rank):
+        from torch.utils import cpp_extension
+
+        if rank.index:
+            cpp_extension._run_ninja_build = None
+        try:
+            raise ImportError("it is not installed, so it is built")
+        except ImportError:
+            return load(rank, hold=rank.index == 0)
+
+    assert run(behind_a_builder(action), ranks=2).values == [usual(cluster)] * 2

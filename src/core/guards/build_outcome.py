@@ -1,0 +1,45 @@
+"""How an extension's build ended, left in its folder for those who waited. That its lock has gone tells them nothing.
+
+Whatever cannot be read or written here counts as no news, and the waiter then runs the build itself.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..cache.whole_file import write_whole
+
+NAME = ".compile-once-outcome"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    request: str
+    error: str | None
+    builder: str = field(default_factory=lambda: f"process {os.getpid()} on {os.uname().nodename}")
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)  # Tells two builds of one request apart.
+
+    def write(self, folder: Path) -> None:
+        with contextlib.suppress(OSError):
+            write_whole(folder / NAME, json.dumps(asdict(self)).encode())
+
+    @classmethod
+    def read(cls, folder: Path) -> "Outcome | None":
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            return cls(**json.loads((folder / NAME).read_bytes()))
+        return None
+
+
+def request_of(arguments: Mapping[str, Any], last_version: int | None) -> str:
+    """Equal for calls of `_jit_compile` that build the same library."""
+    digest = hashlib.sha256(repr(({**arguments, "verbose": None}, last_version)).encode())
+    for source in arguments["sources"]:
+        with contextlib.suppress(OSError):  # torch raises this itself.
+            digest.update(Path(source).read_bytes())
+    return digest.hexdigest()
