@@ -26,6 +26,8 @@ pytestmark = pytest.mark.any_stack
         ("cache_dir", 7, "the path of a folder"),
         ("cache_dir", "s3://bucket/cache", "not a URL"),
         ("cache_dir", "$NO_SUCH_VARIABLE/cache", "$NO_SUCH_VARIABLE is not"),
+        ("cache_dir", "off", "not a switch"),
+        ("report_file", "1", "a file of that name is ./1"),
         ("archive", True, "a folder such as"),
         ("archive", "s4://bucket/kernels", "it has no 's4'"),
         ("archive", "s3://", "a URL with a place in it"),
@@ -77,6 +79,19 @@ def test_values_as_people_type_them(monkeypatch):
 )
 def test_archives_as_people_type_them(typed, meant):
     assert settings.resolve({"archive": typed}, {}).archive == meant
+
+
+@pytest.mark.parametrize("word", ["none", "None", "null", " NULL\r", '"null"', "<nil>", "$LEFT_OUT"])
+def test_a_word_for_nothing_is_not_a_path(word, monkeypatch):
+    monkeypatch.setenv("LEFT_OUT", "None")
+    variables = {settings.variable_of(name): word for name in ("cache_dir", "report_file", "archive")}
+    assert settings.resolve({}, variables) == compile_once.Settings(archive="off")
+
+
+def test_a_report_can_be_switched_off_and_a_folder_can_be_named_none():
+    assert settings.resolve({}, {"COMPILE_ONCE_REPORT_FILE": "off"}).report_file is None
+    for typed in ("./none", Path("none")):
+        assert settings.resolve({"cache_dir": typed}, {}).cache_dir == str(Path.cwd() / "none")
 
 
 def test_every_setting_is_a_keyword_of_the_front_doors():

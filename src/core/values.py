@@ -10,6 +10,8 @@ MAX_SIZE = 1_000_000
 OFF = "off"
 
 _WORDS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+# What YAML, JSON and templates print for a value that was left out.
+_NOTHING = ("none", "null", "nil", "<nil>", "<no value>", "undefined")
 
 
 def as_flag(value: object) -> bool:
@@ -46,11 +48,11 @@ def as_size(value: object) -> float:
 
 def as_archive(value: object) -> str:
     text = str(value).strip()
-    if _WORDS.get(text.lower()) is False or text.lower() == "none":
+    if _WORDS.get(word := os.path.expandvars(text).lower()) is False or word in _NOTHING:
         return OFF
     if isinstance(value, str) and (url := re.match(r"((?:[\w+-]+::)*[\w+-]+)://(.*)", text, re.DOTALL)):
         if url[1].lower() in ("file", "local"):
-            return as_folder(url[2])
+            return _path(url[2])
         import fsspec
 
         for protocol in set(url[1].split("::")) - {*fsspec.available_protocols(), *fsspec.registry}:
@@ -59,15 +61,19 @@ def as_archive(value: object) -> str:
             raise ValueError("a URL with a place in it, such as s3://bucket/kernels")
         return _expanded(text).rstrip("/")
     # pathlib folds the two slashes of a URL into one.
-    if not isinstance(value, str | os.PathLike) or text.lower() in _WORDS or re.match(r"[\w+-]{2,}:/", text):
+    if not isinstance(value, str | os.PathLike) or word in _WORDS or re.match(r"[\w+-]{2,}:/", text):
         raise ValueError("a folder such as /shared/kernels, a string such as 's3://bucket/kernels', or off")
-    return as_folder(value)
+    return _path(value)
 
 
-def as_file(value: object) -> str:
+def as_file(value: object) -> str | None:
+    if (word := _word(value)) in _NOTHING or _WORDS.get(word) is False:
+        return None
+    if word in _WORDS:
+        raise ValueError(f"the path of a file, such as report.json, not a switch (a file of that name is ./{word})")
     if not isinstance(value, str | os.PathLike) or "://" in str(value) or str(value).strip()[-1:] in ("", "/"):
         raise ValueError("the path of a file, such as report.json")
-    if os.path.isdir(path := as_folder(value)):
+    if os.path.isdir(path := _path(value)):
         raise ValueError("the path of a file, such as report.json, not of a folder")
     return path
 
@@ -79,7 +85,20 @@ def _expanded(text: str) -> str:
     return text
 
 
-def as_folder(value: object) -> str:
+def as_folder(value: object) -> str | None:
+    if (word := _word(value)) in _NOTHING:
+        return None
+    if word in _WORDS:
+        raise ValueError(f"the path of a folder, not a switch (a folder of that name is ./{word})")
+    return _path(value)
+
+
+def _word(value: object) -> str:
+    """A `Path` is always meant as one, and has dropped the `./` that would say so."""
+    return os.path.expandvars(value).strip().lower() if isinstance(value, str) else ""
+
+
+def _path(value: object) -> str:
     text = os.fspath(value) if isinstance(value, str | os.PathLike) else None
     if not isinstance(text, str) or not text.strip() or "\0" in text:
         raise ValueError("the path of a folder, such as /local/scratch/kernels")
