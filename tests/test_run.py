@@ -3,7 +3,9 @@
 import importlib.util
 import os
 import re
+import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -72,6 +74,16 @@ def test_the_scripts_exit_code_and_errors_are_its_own(cluster, form):
         (compile_once.CompileOnceError, ("its own",)),
         (ModuleNotFoundError, ("No module named 'no_such_module'",)),
     ]
+
+
+def test_a_copy_without_package_metadata_runs(cluster):
+    shutil.copytree(Path(compile_once.__file__).parent, cluster.folder / "vendored" / "compile_once")
+    for package in ("filelock", "psutil", "wrapt", "typing_extensions"):
+        spec = importlib.util.find_spec(package)
+        source = Path(spec.origin).parent if spec.submodule_search_locations else Path(spec.origin)
+        (cluster.folder / "vendored" / source.name).symlink_to(source)
+    output = run(cluster, sys.executable, "-S", "-m", "compile_once", "--version", env={"PYTHONPATH": "vendored"})
+    assert output == "compile-once unknown\n"
 
 
 def test_a_missing_script_or_module_is_named(cluster):

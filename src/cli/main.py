@@ -3,10 +3,10 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from importlib import metadata
 from types import ModuleType
 
 from ..core.errors import CompileOnceError
+from ..core.version import own_version
 from . import cache, doctor, report, run, shm
 from .shell import CANNOT_RUN, OK
 
@@ -19,7 +19,7 @@ def make_parser() -> argparse.ArgumentParser:
         description="Compile and tune each Triton kernel once per PyTorch job.",
         epilog="Exit codes: 0 for success, 1 if a check found trouble, 2 if the command could not be carried out.",
     )
-    parser.add_argument("--version", action="version", version=f"%(prog)s {metadata.version('compile-once')}")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {own_version()}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for subcommand in _SUBCOMMANDS:
         subcommand.register(commands)
