@@ -1,6 +1,7 @@
 """Jobs on new nodes start warm from the archive."""
 
 import os
+import re
 import shutil
 import signal
 import sys
@@ -10,6 +11,7 @@ import psutil
 import pytest
 
 import compile_once
+from compile_once.cli.main import main
 from compile_once.core.cache.archive import pruning
 from compile_once.core.cache.archive.storage import open_storage
 from rig import kernels, programs, servers
@@ -90,6 +92,28 @@ def test_row_7_a_copied_archive_hits_and_read_only_leaves_it_untouched(cluster):
     before = state()
     assert len(on_new_nodes(cluster, launching(0, 1, archive=copy, archive_read_only=True)).compiles) == 1
     assert state() == before
+
+
+@any_stack
+def test_a_read_only_archive_that_does_not_exist_is_named(cluster):
+    (warning,) = cluster.run(launching(0, archive_read_only=True)).warnings
+    assert f"{cluster.folder / 'archive'} failed" in warning and "there is no such folder" in warning
+    (cluster.folder / "archive").mkdir()
+    assert not cluster.run(launching(1, archive_read_only=True)).warnings
+
+
+@any_stack
+@servers.needs_s3
+def test_a_bucket_or_a_folder_in_one_that_does_not_exist_is_named(cluster):
+    def scenario(rank):
+        for tag, url in enumerate(urls := ("s3://kernals/team", "s3://kernals", "s3://kernels/taem", "s3://kernels")):
+            launching(tag, archive=url, archive_read_only=True)(rank)
+        return [main(["cache", "verify", "--archive", url]) for url in urls]
+
+    with servers.s3(cluster.folder / "server") as (_, variables):
+        outcome = cluster.run(scenario, env=variables)
+    assert [re.search(r"no such (\w+)", line)[1] for line in outcome.warnings] == ["bucket", "bucket", "folder"]
+    assert outcome[0] == [2, 2, 0, 0] and "the archive s3://kernels/taem does not exist" in outcome.output
 
 
 @any_stack

@@ -1,13 +1,17 @@
 """`compile-once cache` and `compile-once report`, on what real jobs left."""
 
+import errno
 import importlib
 import json
 import os
+import resource
 import shutil
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -17,6 +21,7 @@ from compile_once.cli.main import main
 from compile_once.core.cache.archive import pruning
 from rig import kernels
 from rig.damage import damage
+from rig.namespaces import mounted
 
 pytestmark = pytest.mark.any_stack
 
@@ -76,9 +81,7 @@ def test_stats_verify_prune_and_clear(cluster, command, monkeypatch):
 
 def test_clear_finds_a_jobs_caches_by_itself_and_leaves_what_a_live_job_uses(cluster):
     def scenario(rank):
-        from compile_once.core.cache import placement
-
-        placement.local_bases = lambda: [os.environ["TMPDIR"]]
+        in_own_folders(rank)
         with compile_once.activate():
             kernels.launch(1)
             rank.meet("launched")
@@ -93,12 +96,67 @@ def test_clear_finds_a_jobs_caches_by_itself_and_leaves_what_a_live_job_uses(clu
     assert len(cluster.entries()) == 1
 
 
+def in_own_folders(rank):
+    """So that the command finds none of the machine's caches."""
+    from compile_once.core.cache import placement
+
+    placement.local_bases = lambda: [os.environ["TMPDIR"]]
+    os.environ["XDG_CACHE_HOME"] = str(rank.folder / "home")
+    return placement
+
+
+@pytest.mark.parametrize("has_cache_dir", [False, True])
+def test_the_spare_folder_of_a_full_cache_is_cleared_once_its_job_has_ended(cluster, has_cache_dir):
+    def scenario(rank):
+        in_own_folders(rank)
+        shells = dict(os.environ)
+
+        def left():
+            with mock.patch.dict(os.environ, shells):
+                assert main(["cache", "clear"]) == 0
+            return len(list(rank.folder.glob("tmp/*/spare/*/*/scale.cubin")))
+
+        with compile_once.activate():
+            root = Path(os.environ["TRITON_CACHE_DIR"])
+            sys.addaudithook(lambda event, arguments: event == "os.rename" and refuse(Path(arguments[1]), root))
+            kernels.launch(0)
+            during = left()
+        return during, left()
+
+    def refuse(target, root):
+        if target.parent == root:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    variables = {"COMPILE_ONCE_CACHE_DIR": str(cluster.folder / "chosen")} if has_cache_dir else {}
+    assert cluster.run(scenario, env=variables)[0] == (1, 0)
+
+
+@pytest.mark.parametrize("where", ["host-*/triton", "triton"])
+def test_a_cache_that_had_to_move_is_cleared(cluster, where):
+    """To a folder for this host on a network mount, or away from a `cache_dir` that cannot be made."""
+
+    def scenario(rank):
+        placement = in_own_folders(rank)
+        if where == "triton":
+            os.environ["COMPILE_ONCE_CACHE_DIR"] = f"{__file__}/below a file"
+        else:
+            psutil.disk_partitions = mounted((rank.cache, "nfs"))
+            placement.local_bases = list
+        launching(0, archive="off")(rank)
+        count = lambda: len(list(rank.folder.glob(f"**/compile-once-*/{where}/v1/*/*/scale.cubin")))
+        return count(), main(["cache", "clear"]), count()
+
+    assert cluster.run(scenario)[0] == (1, 0, 0)
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
         (["cache", "stats", "--archive", "/no/such/folder"], "'/no/such/folder' is not a folder"),
         (["cache", "clear", "--archive", "s4://bucket"], "it has no 's4'"),
         (["cache", "prune", "--cache-dir", "/no/such/folder", "--limit-gb", "5G"], "with no unit"),
+        (["cache", "stats", "--cache-dir", "null"], "'null' is not a folder"),
+        (["report", "/dev/zero"], "it is not a JSON object"),
         (["report", "/no/such/file"], "COMPILE_ONCE_REPORT_FILE=report.json"),
         (["report", __file__], "cannot be read as a report"),
         (["report", SAMPLE, "--top", "0"], "expected 1 or more"),
@@ -162,6 +220,32 @@ def test_misses_after_an_edit_and_after_an_eviction(cluster, command):
 def test_the_sample_of_format_1_opens_and_its_names_stay_text(command):
     printed = command("report", SAMPLE)
     assert "kernel add [2J" in printed and "\x1b" not in printed and "2.5 s of building was saved" in printed
+
+
+@pytest.mark.parametrize("limit", ["ulimit", "container"])
+def test_a_report_opens_whole_where_it_fits_and_is_refused_where_it_does_not(cluster, limit):
+    fields = json.loads(SAMPLE.read_text())
+    fields["ranks"]["0"]["events"] = fields["ranks"]["0"]["events"][:1] * 60_000
+    (file := cluster.folder / "report.json").write_text(json.dumps(fields))
+
+    def scenario(rank):
+        from compile_once.core import resources
+
+        def with_room(times):
+            room = times * file.stat().st_size
+            if limit == "container":
+                resources.free_memory = lambda: room
+            else:
+                resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + room, -1))
+            return main(["report", str(file), "--trace", "trace.json"])
+
+        codes = with_room(2), with_room(10)
+        resource.setrlimit(resource.RLIMIT_AS, (-1, -1))
+        return codes, Path("trace.json").read_text().count('"ts"')
+
+    outcome = cluster.run(scenario)
+    assert outcome[0] == ((2, 0), sum(len(each["events"]) for each in fields["ranks"].values()))
+    assert "is too large to open in the" in outcome.output
 
 
 @given(st.data())

@@ -2,21 +2,19 @@
 
 import argparse
 import os
-from collections.abc import Callable, Iterator
-from pathlib import Path
+import sys
+from collections.abc import Callable
 from typing import Any
 
 from ..core import settings as settings_module
 from ..core.archiving.site import default_archive
-from ..core.cache import eviction, placement
 from ..core.cache.archive.storage import is_url, open_storage, without_password
-from ..core.compilers import versions
 from ..core.errors import CompileOnceError
 from ..core.log import describe
 from ..core.settings import Settings
 from ..core.values import OFF
-from . import shell
-from .stock import ArchiveStock, NodeStock, Piece, Stock
+from . import node_caches, shell
+from .stock import ArchiveStock, Piece, Stock
 
 _KEPT = "What a live job uses stays, and so does a pack that any job has used in the last 15 minutes."
 
@@ -113,13 +111,20 @@ def _for_each(arguments: argparse.Namespace, row: Callable[[Stock], dict[str, An
     keywords = {"cache_dir": arguments.cache_dir, "archive": arguments.archive}
     settings = settings_module.resolve(keywords | {"cache_limit_gb": limit, "archive_limit_gb": limit})
     for name, given in keywords.items():
-        if given and not is_url(place := getattr(settings, name)) and place != OFF and not os.path.isdir(place):
-            raise CompileOnceError(f"{place!r} is not a folder: give the one that your jobs have as {name}")
-    stocks: list[Stock] = list(_node_stocks(settings)) if arguments.cache_dir or not arguments.archive else []
+        place = getattr(settings, name)
+        if given and not (place and (is_url(place) or place == OFF or os.path.isdir(place))):
+            raise CompileOnceError(f"{place or given!r} is not a folder: give the one that your jobs have as {name}")
+    stocks: list[Stock] = []
+    if arguments.cache_dir or not arguments.archive:
+        stocks += node_caches.find(settings, elsewhere=not arguments.cache_dir)
     rows = [{"kind": stock.kind, "place": stock.place} | row(stock) for stock in stocks]
     if (arguments.archive or not arguments.cache_dir) and (location := _archive(settings)):
         try:
             storage = open_storage(location, trust_others=True)  # Packs are only checked here, never loaded.
+            if (missing := storage.missing()) == "bucket":
+                raise FileNotFoundError("there is no such bucket")
+            if missing:
+                print(f"compile-once: the archive {without_password(location)} does not exist yet", file=sys.stderr)
             stock = ArchiveStock(storage, without_password(location), int(settings.archive_limit_gb * 1e9))
             rows.append({"kind": stock.kind, "place": stock.place} | row(stock))
         except Exception as error:  # Each fsspec client has errors of its own.
@@ -128,30 +133,12 @@ def _for_each(arguments: argparse.Namespace, row: Callable[[Stock], dict[str, An
     return rows
 
 
-def _stock_folders(settings: Settings) -> tuple[Path, Path]:
-    if settings.cache_dir:
-        return Path(settings.cache_dir, "triton"), Path(settings.cache_dir, "inductor")
-    return versions.tritons_folder(), versions.inductors_folder()
-
-
-def _node_stocks(settings: Settings) -> Iterator[Stock]:
-    """Where the caches would be wanted, and wherever they may have moved to. Nothing is probed or made."""
-    private, limit_bytes = placement.private_name(), int(settings.cache_limit_gb * 1e9)
-    tritons, inductors = _stock_folders(settings)
-    moved = [] if settings.cache_dir else [Path(base, private) for base in placement.local_bases()]
-    for folder in dict.fromkeys([tritons / private, *(base / "triton" for base in moved)]):
-        if (area := eviction.TritonArea(folder)).home.is_dir():
-            yield NodeStock("Triton", area, limit_bytes)
-    others = (base / purpose for base in moved for purpose in ("inductor", "spare-inductor"))
-    for folder in dict.fromkeys([inductors, *others]):
-        if (folder / private).is_dir():
-            yield NodeStock("Inductor", eviction.InductorArea(folder / private), limit_bytes)
-
-
 def _archive(settings: Settings) -> str | None:
     if settings.archive is not None:
         return None if settings.archive == OFF else str(settings.archive)
-    return next((str(path) for path in map(default_archive, _stock_folders(settings)) if path.is_dir()), None)
+    return next(
+        (str(path) for path in map(default_archive, node_caches.wanted_folders(settings)) if path.is_dir()), None
+    )
 
 
 def _size(pieces: list[Piece]) -> int:

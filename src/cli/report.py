@@ -1,13 +1,18 @@
 """`compile-once report`: what a job's saved report says, and its timeline."""
 
 import argparse
+import contextlib
 import json
+import resource
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import psutil
+
+from ..core import resources
 from ..core.errors import CompileOnceError
 from ..core.report import plural
 from ..core.saved_report import SavedReport
@@ -33,6 +38,27 @@ def register(commands: shell.Commands) -> None:
 def _report(arguments: argparse.Namespace) -> int:
     if arguments.top < 1:
         raise CompileOnceError(f"--top {arguments.top} cannot be used: expected 1 or more")
+    with _within_free_memory() as room, contextlib.suppress(MemoryError):
+        return _show(arguments)
+    raise CompileOnceError(
+        f"{str(arguments.file)!r} is too large to open in the {room / 1e6:.0f} MB of memory that is left. "
+        "A job's report needs about five times its size: open it on a machine, or under a limit, with that much free."
+    )
+
+
+@contextlib.contextmanager
+def _within_free_memory() -> Iterator[int]:
+    """Past a container's limit a process is killed. Past this one it gets a `MemoryError`. Gives the bytes left."""
+    used, before = psutil.Process().memory_info().vms, resource.getrlimit(resource.RLIMIT_AS)
+    limit = min([used + resources.free_memory(), *(each for each in before if each != resource.RLIM_INFINITY)])
+    resource.setrlimit(resource.RLIMIT_AS, (limit, before[1]))
+    try:
+        yield max(0, limit - used)
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
+
+
+def _show(arguments: argparse.Namespace) -> int:
     saved = SavedReport.read(arguments.file)
     findings = _findings(saved, arguments.top)
     if arguments.trace:
@@ -86,7 +112,10 @@ def _write_trace(saved: SavedReport, path: Path, source: Path) -> None:
     if path.exists() and path.samefile(source):
         raise CompileOnceError(f"--trace {str(path)!r} is the report itself: choose another name, such as trace.json")
     try:
-        path.write_text(json.dumps({"traceEvents": list(_trace(saved)), "displayTimeUnit": "ms"}))
+        with path.open("w") as file:  # Event by event, so that any report that could be read can be traced.
+            file.write('{"displayTimeUnit": "ms", "traceEvents": [')
+            file.writelines(", " * bool(index) + json.dumps(event) for index, event in enumerate(_trace(saved)))
+            file.write("]}")
     except OSError as error:
         raise CompileOnceError(f"--trace {str(path)!r} cannot be written ({error.strerror}): choose another") from None
 

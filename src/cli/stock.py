@@ -1,6 +1,7 @@
 """A node's cache and an archive, made to look alike for `compile-once cache`."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 from ..core.cache import eviction
@@ -29,8 +30,8 @@ class Stock(Protocol):
 
 
 class NodeStock:
-    def __init__(self, kind: str, area: eviction.Area, limit_bytes: int) -> None:
-        self.kind, self.place, self.limit_bytes = kind, str(area.home.parent), limit_bytes
+    def __init__(self, kind: str, place: Path, area: eviction.Area, limit_bytes: int) -> None:
+        self.kind, self.place, self.limit_bytes = kind, str(place), limit_bytes
         self._area = area
 
     def pieces(self) -> list[Piece]:

@@ -9,6 +9,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from .cache.whole_file import write_whole
 from .errors import CompileOnceError
@@ -17,7 +18,6 @@ from .report import COUNTS, Figures, Report
 from .timeline import Event
 
 FORMAT = 1
-MAX_BYTES = 512 << 20
 _LARGEST = 1e12
 
 
@@ -43,11 +43,13 @@ class SavedReport:
 
     @classmethod
     def read(cls, path: Path) -> "SavedReport":
+        """A job may save a file of any size, so this raises `MemoryError` where it does not fit."""
         try:
             with path.open("rb") as file:
-                if path.stat().st_size > MAX_BYTES or len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
-                    raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
-            return cls._parse(data)
+                if b"{" not in file.peek():
+                    raise ValueError("it is not a JSON object")
+                fields = json.load(file)
+            return cls._parse(fields)
         except (OSError, ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
             raise CompileOnceError(
                 f"{str(path)!r} cannot be read as a report of format {FORMAT} ({describe(error)}). "
@@ -55,12 +57,11 @@ class SavedReport:
             ) from None
 
     @classmethod
-    def _parse(cls, data: bytes) -> "SavedReport":
-        fields = json.loads(data)
+    def _parse(cls, fields: Any) -> "SavedReport":
         if fields["format"] != FORMAT:
             raise ValueError(f"it has format {fields['format']!r:.20}")
         figures = {int(rank): Figures.from_dict(each["figures"]) for rank, each in fields["ranks"].items()}
-        events = {int(rank): [Event(**event) for event in each["events"]] for rank, each in fields["ranks"].items()}
+        events = {int(rank): [Event(**event) for event in each.pop("events")] for rank, each in fields["ranks"].items()}
         numbers = [getattr(each, name) for each in figures.values() for name in COUNTS]
         for event in (event for of_rank in events.values() for event in of_rank):
             numbers += [event.seconds, event.cost_s, event.ended_at, event.peer or 0]

@@ -90,6 +90,9 @@ class Reader:
         if self._collection is None:
             storage = cast(Storage, _Metered(site.open, site.settings.archive_timeout_s))
             self._collection = Collection(storage, site.stack, site.skipped)
+            self._collection.refresh()
+            if not self._collection.packs:
+                site.check_exists(storage)
         if not (found := self._collection.find(name)):
             return None
         pack, files = found

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..cache.archive.storage import Storage, open_storage, without_password
 from ..cache.placement import Place, private_name
-from ..errors import DamagedEntryError, StoreLostError
+from ..errors import CompileOnceError, DamagedEntryError, StoreLostError
 from ..faults import Faults
 from ..handoff import Handoff
 from ..log import describe, printable
@@ -40,6 +40,11 @@ class Site:
         """This may import a client library, so it is called off the training thread."""
         is_default = self.settings.archive is None
         return open_storage(self._location, trust_others=self.settings.archive_trust_others, private=is_default)
+
+    def check_exists(self, storage: Storage) -> None:
+        """A job that writes makes the folder, or learns that it cannot. One that only reads would never be told."""
+        if self.settings.archive_read_only and self.settings.archive is not None and (missing := storage.missing()):
+            raise CompileOnceError(f"there is no such {missing}: check the name, or fill it from a job that may write")
 
     @contextlib.contextmanager
     def shield(self, doing: str, instead: str) -> Iterator[None]:

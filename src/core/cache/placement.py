@@ -57,11 +57,20 @@ def place(wanted: Path, purpose: str, *, private: bool, allow_network: bool = Fa
         return Place(local_folder(purpose), wanted, reason, unusable=not network)
     except CompileOnceError:
         # Giving up would leave all nodes in one folder. A file that only one client uses does not go stale.
-        for base in (wanted, user_cache()):
-            own = base / private_name() / f"host-{socket.gethostname()}" / purpose
+        for base, own in per_host_folders(wanted, purpose).items():
             if network_type(base) and not _why_not_own(base, own):
                 return Place(own, wanted, f"{reason}, and no local folder is usable", unusable=True)
         raise
+
+
+def per_host_folders(wanted: Path, purpose: str) -> dict[Path, Path]:
+    """This host's own folder below each of those that may be on a network mount."""
+    return {base: base / private_name() / f"host-{socket.gethostname()}" / purpose for base in (wanted, user_cache())}
+
+
+def local_folders(purpose: str) -> list[Path]:
+    """All that `local_folder` may give."""
+    return [Path(os.path.abspath(base), private_name(), purpose) for base in local_bases()]
 
 
 def local_folder(purpose: str, avoid: Path | None = None) -> Path:

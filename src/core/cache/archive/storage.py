@@ -10,10 +10,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 DRAFT = ".draft"
 _STAMP = ".used"
+
+Missing = Literal["bucket", "folder"]
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,10 @@ class Storage(ABC):
 
     @abstractmethod
     def list(self, folder: str) -> list[Listed]: ...
+
+    @abstractmethod
+    def missing(self) -> Missing | None:
+        """What the archive lacks, if it is not there at all. A job that writes makes a folder, but not a bucket."""
 
     @abstractmethod
     def read(self, path: str, start: int, end: int) -> bytes: ...
@@ -78,6 +84,9 @@ class _Folder(Storage):
                             Listed(item.name, status.st_size, status.st_mtime, is_folder, self._trusts(status))
                         )
         return found
+
+    def missing(self) -> Missing | None:
+        return None if self._root.is_dir() else "folder"
 
     def read(self, path: str, start: int, end: int) -> bytes:
         with open(os.open(self._root / path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
@@ -140,6 +149,18 @@ class _Url(Storage):
             elif (stamped := name.removesuffix(_STAMP)) not in details:  # Left by a use that crossed a removal.
                 found.append(Listed(stamped + DRAFT, 0, self._modified(each)))
         return found
+
+    def missing(self) -> Missing | None:
+        if self._files.exists(self._root):
+            return None
+        if self._files.async_impl and "://" not in self._root:
+            try:
+                self._files.ls(self._root.partition("/")[0])
+            except FileNotFoundError:
+                return "bucket"
+            except PermissionError:  # The keys are for one folder of the bucket.
+                pass
+        return "folder"
 
     def read(self, path: str, start: int, end: int) -> bytes:
         return bytes(self._files.cat_file(f"{self._root}/{path}", start=start, end=end))
