@@ -2,6 +2,7 @@
 
 import gc
 import time
+from datetime import timedelta
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader
 import compile_once
 from compile_once.cli.main import main
 from rig import kernels, training
+from rig.ranks import wait_until
 from rig.stack import needs_composer
 
 pytestmark = pytest.mark.gpu
@@ -129,6 +131,26 @@ def test_nccls_timeout_is_stretched_and_put_back(on_gpu):
             return inside, read()
 
     assert on_gpu(scenario)[0] == (4000, 600)
+
+
+def test_nccls_first_collective_after_any_number_of_scopes_is_stretched_once_and_later_ones_are_not(on_gpu):
+    def scenario(rank):
+        def is_queued_with(seconds):
+            work = dist.all_reduce(torch.ones(1, device="cuda"), async_op=True)
+            return nccl._verify_work_timeout(work, timedelta(seconds=seconds))
+
+        rank.export_variables()
+        with compile_once.activate(barrier_timeout_s=4000) as job:
+            dist.init_process_group("nccl")
+            nccl = dist.group.WORLD._get_backend(torch.device("cuda"))
+            for _ in range(2):
+                for number in range(3):
+                    with job.step("train", number, first=True):
+                        pass
+                assert is_queued_with(4000)
+                wait_until(lambda: is_queued_with(600), 10)
+
+    on_gpu(scenario)
 
 
 def same_with_and_without_warm_up(on_gpu, scenario):
