@@ -10,7 +10,8 @@ UV = $(VENVS)/uv/bin/uv
 # uv compiles no bytecode, so Python must be allowed to keep what it compiles of torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-current test-composer test-legacy test-foundry test-gpu test-nfs test-chaos lint benchmark
+.PHONY: demo test test-current test-composer test-legacy test-foundry test-gpu test-nfs test-chaos
+.PHONY: test-versions lint benchmark
 .NOTPARALLEL:
 
 demo: $(VENVS)/current/.ready
@@ -24,14 +25,20 @@ test-current: $(VENVS)/current/.ready $(VENVS)/servers
 test-composer test-legacy: test-%: $(VENVS)/%/.ready
 	$(<D)/bin/python $(PYTEST) -m "$(EVERY_STACK)"
 
-test-foundry test-gpu: test-%: $(VENVS)/%/.ready
-	$(<D)/bin/python $(PYTEST) -m $* tests/test_$*.py
+test-foundry: $(VENVS)/foundry/.ready
+	$(<D)/bin/python $(PYTEST) -m foundry tests/test_foundry.py
+
+test-gpu: $(VENVS)/gpu/.ready
+	$(<D)/bin/python $(PYTEST) -m gpu tests/test_gpu.py tests/test_cold_start.py
 
 test-nfs: $(VENVS)/current/.ready
 	PYTHONPATH="tests:$$PYTHONPATH" nice $(<D)/bin/python -m nfs $(ARGS)
 
 test-chaos: $(VENVS)/current/.ready
 	PYTHONPATH="tests:examples:$$PYTHONPATH" $(<D)/bin/python -m chaos $(ARGS)
+
+test-versions: $(UV)
+	PYTHONPATH="tests:$$PYTHONPATH" $(PYTHON) -m versions --uv $(UV) --folder $(VENVS)/versions --jobs $(JOBS) $(ARGS)
 
 lint: $(VENVS)/current/.ready
 	$(<D)/bin/ruff check .
@@ -52,8 +59,9 @@ $(UV):
 
 .PRECIOUS: $(VENVS)/%/.ready
 $(VENVS)/%/.ready: requirements/%.txt requirements/tools.txt pyproject.toml | $(UV)
-	@$(PYTHON) -c 'import sys; v = sys.version_info[:2]; "$*" in ("current", "gpu") or v <= (3, 12) or sys.exit( \
-		"The $* stack needs Python 3.10 to 3.12, not %d.%d. Try: make test PYTHON=python3.12" % v)'
+	@$(PYTHON) -c 'import sys; v = sys.version_info[1]; \
+		first, last = {"current": (11, 15), "gpu": (10, 14)}.get("$*", (10, 12)); first <= v <= last or sys.exit( \
+		f"The $* stack needs Python 3.{first} to 3.{last}, not 3.{v}. Try: make $(MAKECMDGOALS) PYTHON=python3.12")'
 	$(UV) venv --quiet --clear --python "$$($(PYTHON) -c 'import sys; print(sys.executable)')" $(@D)
 	$(UV) pip install --quiet --python $(@D) -r requirements/$*.txt -r requirements/tools.txt
 	flock $(VENVS) $(UV) pip install --quiet --python $(@D) --editable .

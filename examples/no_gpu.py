@@ -53,5 +53,8 @@ class StandInDriver:
         return [1.0] * len(quantiles)
 
 
-def install() -> None:
-    triton.runtime.driver.set_active(StandInDriver())
+def install(driver: StandInDriver | None = None) -> None:
+    driver = driver or StandInDriver()
+    triton.runtime.driver.set_active(driver)
+    if TRITON < (3, 2):  # Its autotuner does not ask the driver for a timer.
+        triton.runtime.autotuner.do_bench = driver.time

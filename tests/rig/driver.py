@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import triton
 
+import no_gpu
 from no_gpu import TRITON, StandInDriver
 
 from . import interpreter
@@ -42,6 +43,19 @@ def build_libcuda(folder):
     (folder / "libcuda.so").symlink_to("libcuda.so.1")
 
 
+def _argument_name(function, key):
+    """Triton keys a constant by its position up to 3.1, by its name in 3.2, and then by a path."""
+    return key if isinstance(key, str) else function.arg_names[key if isinstance(key, int) else key[0]]
+
+
+def _all_arguments(function, launched, constants):
+    """Before Triton 3.3 a launcher is not given the constexpr arguments."""
+    if TRITON >= (3, 3):
+        return launched
+    others = iter(launched)
+    return [constants[each.name] if each.is_constexpr else next(others) for each in function.params]
+
+
 class Gpu(StandInDriver):
     binary_ext = "cubin"
 
@@ -64,7 +78,7 @@ class Gpu(StandInDriver):
     def install(self):
         self._libcuda = ctypes.CDLL(os.path.join(os.environ["TRITON_LIBCUDA_PATH"], "libcuda.so.1"), ctypes.RTLD_GLOBAL)
         if TRITON >= (3, 0):
-            triton.runtime.driver.set_active(self)
+            no_gpu.install(self)
         else:
             object.__setattr__(triton.runtime.driver, "_obj", self)
             triton.runtime.autotuner.do_bench = self.time
@@ -117,13 +131,13 @@ class Gpu(StandInDriver):
             from triton.backends.nvidia.driver import CudaLauncher
 
             return CudaLauncher(source, metadata)
-        constants = {source.fn.arg_names[path[0]]: value for path, value in source.constants.items()}
+        constants = {_argument_name(source.fn, key): value for key, value in source.constants.items()}
 
         def launch(*args):
             self.launches.append(SimpleNamespace(kernel=source.name, num_warps=metadata.num_warps, **constants))
             self.effect(*args[9:])  # The kernel's own arguments follow the grid, stream, handles and hooks.
             if self.computes:
-                interpreter.launch(source.fn, args[:3], args[9:])
+                interpreter.launch(source.fn, args[:3], _all_arguments(source.fn, args[9:], constants))
 
         return launch
 

@@ -1,0 +1,37 @@
+"""The tests that run on every version: one or two for each feature that reaches into torch or Triton."""
+
+_BY_FILE = {
+    "test_patches.py": [],
+    "test_kernel_names.py": [],
+    "test_kernels.py": [
+        "test_rank_0_compiles_and_all_ranks_load_its_bytes",
+        "test_a_second_job_finds_everything_in_cache",
+        "test_launchers_are_linked_once",
+        "test_row_10_a_compile_error_reaches_every_rank_that_needs_the_kernel[True]",
+        "test_row_10_an_error_of_the_c_compiler_too",
+        "test_an_entry_that_is_on_no_list_is_offered_when_it_is_used",
+    ],
+    "test_tuning.py": [
+        "test_row_14_one_winner_on_all_ranks_and_the_same_after_a_restart[False]",
+        "test_a_cold_rank_0_takes_a_warm_nodes_winner",
+        "test_candidates_compile_side_by_side_on_all_ranks_and_a_node_gets_only_the_winner",
+    ],
+    "test_inductor.py": [
+        "test_workers_compile_each_kernel_once_even_if_their_pool_predates_activation",
+        "test_one_rank_times_the_padding_of_a_matrix_product_for_all",
+    ],
+    "test_barrier.py": ["test_ranks_enter_at_once_and_leave_together_every_time"],
+    "test_groups.py": [
+        "test_collective_timeouts_are_stretched_inside_on_every_group[True]",
+        "test_a_long_compile_names_a_timeout_that_cannot_be_stretched[check_each_collective]",
+        "test_the_ranks_that_remain_after_shrink_group_go_on_sharing",
+    ],
+    "test_fork.py": [
+        "test_row_3_workers_forked_after_a_compile[True]",
+        "test_a_dead_cycle_that_only_the_parent_can_destroy[True]",
+    ],
+    "test_activation.py": ["test_closing_undoes_everything"],
+}
+
+# A file with no names runs whole.
+TESTS = [f"tests/{file}::{name}".rstrip(":") for file, names in _BY_FILE.items() for name in names or [""]]
