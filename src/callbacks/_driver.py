@@ -10,6 +10,7 @@ from ..core import settings
 from ..core.job import Job, activate
 from ..core.log import describe
 from ..core.report import Report
+from ..core.signals import raise_if_from_signal
 from ..core.warmup.passes import WarmUp
 from ..core.warmup.rehearsal import copy_of
 
@@ -69,6 +70,7 @@ class Driver:
         try:
             copies = [copy_of(batch), copy_of(batch)]
         except Exception as error:
+            raise_if_from_signal(error)
             obstacle = f"the batch cannot be copied ({describe(error)})"
         self.job._warm_up(WarmUp(lambda: step(copies.pop()), [model], self._phase, obstacle))
 

@@ -177,7 +177,7 @@ class Activation:
         return Voter(self.faults, members.rank, members.link(), limit_s, members.wait_timeout_s())
 
     def scouting(self) -> contextlib.AbstractContextManager[Sequence[object]]:
-        if not (self.shop and self._compilers.shares_tuning):
+        if not self.shop:
             return contextlib.nullcontext(())
         from .compilers.tuning import scouting
 

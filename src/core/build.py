@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from .cache import entry as entry_format
@@ -10,6 +11,7 @@ from .cache.node import Entry
 from .exchange.claims import Lease
 from .items import Item, Kind
 from .log import describe
+from .signals import is_from_signal
 from .timeline import Event
 
 if TYPE_CHECKING:
@@ -28,6 +30,14 @@ class Build:
         self._held = contextlib.ExitStack()
         self._started = time.monotonic()
         self.why = "its cached copy was damaged" if item.name in supply.found_damaged else ""
+
+    @contextlib.contextmanager
+    def abandoned_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.abandon(error)
+            raise
 
     def lock(self, timeout_s: float) -> bool:
         return self._held.enter_context(self._supply.cache.building(self.item.name, timeout_s))
@@ -73,7 +83,8 @@ class Build:
         lease, self._lease = self._lease, None
         self._held.close()
         if lease and (claims := self._supply.peers()):
-            claims.release(lease, describe(error) if isinstance(error, Exception) else None)
+            has_failed = isinstance(error, Exception) and not is_from_signal(error)
+            claims.release(lease, describe(error) if error and has_failed else None)
 
     def _conclude(self, files: Files) -> Entry:
         supply = self._supply

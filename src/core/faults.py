@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from .errors import CompileOnceError, StoreLostError
 from .log import describe, log
+from .signals import is_from_signal
 
 _THEIRS = "_compile_once_theirs"
 
@@ -37,7 +38,7 @@ class Faults:
             if report_loss:
                 self.warn_once(StoreLostError, f"{error}. From now on this rank shares kernels only within its node.")
         except Exception as error:
-            if hasattr(error, _THEIRS):
+            if hasattr(error, _THEIRS) or is_from_signal(error):
                 raise
             message = f"{doing} failed ({describe(error)})"
             if not self.strict:

@@ -3,7 +3,6 @@
 What never changes travels in a variable. The store's address is in a file, since workers may start before it is known.
 """
 
-import contextlib
 import json
 import os
 from dataclasses import asdict, dataclass
@@ -13,6 +12,7 @@ from typing import Any
 from .cache.whole_file import write_whole
 from .exchange.session import Pass
 from .patches import restore_variable
+from .signals import suppress
 
 VARIABLE = "_COMPILE_ONCE_PARENT"
 
@@ -32,7 +32,7 @@ class Handoff:
 
     @classmethod
     def inherited(cls) -> "Handoff | None":
-        with contextlib.suppress(KeyError, ValueError, TypeError):
+        with suppress(KeyError, ValueError, TypeError):
             return cls(**json.loads(os.environ[VARIABLE]))
         return None
 
@@ -53,6 +53,6 @@ class Handoff:
         write_whole(Path(self.run, "pass"), str(worker_pass or "").encode())
 
     def read_pass(self) -> Pass | None:
-        with contextlib.suppress(OSError, ValueError):
+        with suppress(OSError, ValueError):
             return Pass.parse(Path(self.run, "pass").read_text())
         return None

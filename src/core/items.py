@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from enum import Enum
 
+JOB_ONLY = "agreed-"  # An entry whose name begins so is kept in no cache and no archive.
+
 
 class Kind(Enum):
     """The value is the figure that counts a build. Intact kernels and launchers are never replaced; winners are."""

@@ -1,6 +1,5 @@
 """Keeps this node's caches within their limit while a job runs. A job that adds nothing never looks through them."""
 
-import contextlib
 import math
 import threading
 import time
@@ -12,6 +11,7 @@ from .cache import eviction
 from .cache.eviction import Area
 from .cache.usage import estimated_size
 from .faults import Faults
+from .signals import suppress
 
 CLOSE_S = 5.0
 _REST_S = 60.0
@@ -44,7 +44,7 @@ class Janitor:
     def _sweep(self) -> None:
         with self._faults.shield("pruning the node's cache", "it may stay past cache_limit_gb"):
             for area in self._too_large():
-                with contextlib.suppress(filelock.Timeout), filelock.FileLock(area.home / ".janitor", timeout=0):
+                with suppress(filelock.Timeout), filelock.FileLock(area.home / ".janitor", timeout=0):
                     eviction.prune(
                         area, int(self._limit_bytes * _KEPT_SHARE), lambda: time.monotonic() > self._deadline
                     )

@@ -5,20 +5,24 @@ import math
 import os
 from collections.abc import Callable
 from dataclasses import asdict
+from pathlib import Path
 
 from . import resources
 from .compilers.workshop import DEFAULT_WAIT_S
 from .exchange import groups
 from .exchange.claims import Claims
 from .exchange.link import Link, Seat
-from .exchange.patience import Patience
+from .exchange.patience import GRACE, Grace, Patience
 from .exchange.session import Session, open_link
 from .exchange.shelves import MAX_NAMES
+from .exchange.worker_claims import WorkerClaims
 from .faults import Faults
 from .handoff import Handoff
 from .report import Figures, Report
 from .settings import Settings
 from .supply import Supply
+
+_grace = Grace()  # It outlives an activation: a rank that activates again has paid it already.
 
 
 class Membership:
@@ -29,6 +33,7 @@ class Membership:
         self._wait_timeout_s = settings.wait_timeout_s or DEFAULT_WAIT_S
         self._rank: int | None = None
         self._world_size = 1
+        self._worker_claims: WorkerClaims | None = None
         self._others: dict[int, Figures] = {}
         self.on_connect: Callable[[Session], None] = lambda session: None
         self.on_farewell: Callable[[], None] = lambda: None
@@ -132,6 +137,9 @@ class Membership:
             self.on_disconnect()
             self.session = None
             self._tell_workers()
+            _grace.move_to(None)
+            if self._worker_claims:
+                self._worker_claims.close()
             session.stop_serving()
             session.link.close()
 
@@ -145,12 +153,15 @@ class Membership:
                 node_id=hashlib.sha256(os.fsencode(node)).hexdigest()[:16],
                 cpu_pool_id=resources.cpu_pool_id(),
                 stack=handoff.stack if handoff else "",
-                patience=Patience(self._settings.leader_grace_s, self.wait_timeout_s),
+                patience=Patience(self._settings.leader_grace_s, self.wait_timeout_s, _grace),
                 store_bytes=self._settings.store_bytes,
             )
         except BaseException:
             link.close()
             raise
+        _grace.move_to(Path(handoff.run, GRACE) if handoff else None)
+        if handoff:
+            self._worker_claims = WorkerClaims(Path(handoff.run), self.session.claims)
         if supply:
             self.session.serve_node(lambda: supply.cache.newest(MAX_NAMES), supply.encoded)
         self.on_connect(self.session)

@@ -10,14 +10,19 @@ from typing import Any
 
 import wrapt
 
+from . import patch_targets
+from .patch_table import Patch, Target
+
 _MISSING = object()
 
 
 class Patches:
     """A set of changes. One that someone else has since built on cannot be removed, so it turns inert instead."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, quiet: bool = False) -> None:
+        """A worker process is `quiet`, and leaves it to its rank to warn of a missing target."""
         self.live = True
+        self._quiet = quiet
         self._undo = contextlib.ExitStack()
 
     def __enter__(self) -> "Patches":
@@ -25,6 +30,32 @@ class Patches:
 
     def __exit__(self, *_: object) -> None:
         self.undo()
+
+    def apply(self, patch: Patch, hook: Callable[..., Any]) -> None:
+        """Route calls of a patch's targets through `hook(original, *args, **kwargs)`, once they are imported."""
+        self.with_targets(patch, lambda owner, name: self.around(owner, name, hook))
+
+    def with_targets(self, patch: Patch, change: Callable[[Any, str], object]) -> None:
+        """Call `change(owner, name)` for each target of the installed version, once it is imported."""
+
+        def on_package(target: Target, _: ModuleType) -> None:
+            if not patch_targets.is_installed(target):
+                return
+            if unlisted := patch_targets.unlisted_module(target):
+                on_module(target, unlisted)
+            if patch_targets.has_module(target):
+                self.on_import(target.module, functools.partial(on_module, target))
+            else:
+                on_module(target, None)
+
+        def on_module(target: Target, module: object) -> None:
+            if owner := patch_targets.owner_of(target, module):
+                change(owner, target.attributes[-1])
+            elif not self._quiet:
+                patch_targets.warn_of_missing(patch, target)
+
+        for target in patch.targets:
+            self.on_import(target.package, functools.partial(on_package, target))
 
     def set(self, owner: object, name: str, value: object) -> None:
         previous = vars(owner).get(name, _MISSING)
@@ -46,7 +77,8 @@ class Patches:
         binder = type(found) if isinstance(found, staticmethod | classmethod) else None
         original = found.__func__ if binder else found
 
-        @functools.wraps(original)
+        # A class's attributes must not become the function's.
+        @functools.wraps(original, updated=() if isinstance(original, type) else functools.WRAPPER_UPDATES)
         def patched(*args: Any, **kwargs: Any) -> Any:
             return hook(original, *args, **kwargs) if self.live else original(*args, **kwargs)
 

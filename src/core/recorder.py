@@ -8,6 +8,7 @@ from .faults import Faults
 from .log import describe, log
 from .report import Report
 from .saved_report import SavedReport
+from .signals import raise_if_from_signal
 from .tally import Tally
 from .timeline import Event
 
@@ -45,6 +46,7 @@ class Recorder:
         try:
             _saved[self._path].write(self._path)
         except OSError as error:
+            raise_if_from_signal(error)
             log.warning(
                 "the report cannot be saved as %s (%s): set report_file to another", self._path, describe(error)
             )

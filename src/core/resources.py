@@ -1,6 +1,5 @@
 """The CPUs and memory that this process may use, which in a container are fewer than the machine has."""
 
-import contextlib
 import hashlib
 import math
 import os
@@ -9,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+
+from .signals import suppress
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
@@ -66,12 +67,12 @@ def _page_cache(folder: Path) -> int:
 
 def _numbers(folder: Path, *files: str) -> list[int]:
     """The integers in some files, or none if a file is missing or says `max`."""
-    with contextlib.suppress(OSError, ValueError):
+    with suppress(OSError, ValueError):
         return [int(word) for name in files for word in (folder / name).read_text().split()]
     return []
 
 
 def _read(path: Path) -> str:
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         return path.read_text().strip()
     return ""

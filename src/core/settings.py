@@ -5,13 +5,13 @@ import difflib
 import inspect
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from .errors import SettingsError
 from .log import log
-from .values import as_archive, as_file, as_flag, as_folder, as_seconds, as_size, as_timeout
+from .values import as_archive, as_file, as_flag, as_folder, as_names, as_seconds, as_size, as_timeout
 
 PREFIX = "COMPILE_ONCE_"
 
@@ -71,6 +71,11 @@ class Settings:
         True,
         as_flag,
         "Time all candidates briefly and the best few in full. Off, Triton's timer runs on all of them.",
+    )
+    tune_on_every_rank: Sequence[str] | str = _setting(
+        (),
+        as_names,
+        "Kernels that need the other ranks while they are timed, by name or pattern. Each rank times them.",
     )
     keep_ir: bool = _setting(
         False,
@@ -163,7 +168,7 @@ def _spell_out(function: Any) -> Any:
     Each default is `None`: LightningCLI passes defaults back as keywords, and real ones would hide the variables.
     """
     signature = inspect.signature(function)
-    as_text = {as_folder: str, as_file: str, as_archive: str | bool}
+    as_text = {as_folder: str, as_file: str, as_archive: str | bool, as_names: str | list[str]}
     kinds: dict[str, Any] = {name: as_text.get(f.metadata["parse"], f.type) for name, f in FIELDS.items()}
     parameters = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
     parameters += [

@@ -16,10 +16,11 @@ from .cache.usage import Usage
 from .errors import DamagedEntryError
 from .exchange.blobs import digest_of
 from .exchange.claims import Claims, Lease
-from .exchange.records import Record
+from .exchange.records import Record, State
 from .faults import Faults
 from .items import Item, Kind
 from .log import log
+from .signals import raise_if_from_signal
 from .tally import Tally
 from .timeline import Event
 
@@ -76,16 +77,18 @@ class Supply:
         # The node's lock is for processes that share no store with us. After a failure no one waits for it.
         patient = not alone and (lease is None or lease.record is not None)
         build = Build(self, item, lease)
-        with self._waiting(item, lambda: None):
-            in_time = build.lock(self.wait_timeout_s() if patient else 0)
-        if patient and not in_time:
-            self.faults.warn_once(
-                "stuck neighbour", f"another process on this node is stuck on {item.label}, so this one does the work"
-            )
-        if alone or (patient and not in_time):
-            self.tally.add("fallbacks")
-            build.why = build.why or "the rank that had claimed it, or the store, did not deliver it"
-        return build.unless_built() or build
+        with build.abandoned_on_error():
+            with self._waiting(item, lambda: None):
+                in_time = build.lock(self.wait_timeout_s() if patient else 0)
+            if patient and not in_time:
+                self.faults.warn_once(
+                    "stuck neighbour",
+                    f"another process on this node is stuck on {item.label}, so this one does the work",
+                )
+            if alone or (patient and not in_time):
+                self.tally.add("fallbacks")
+                build.why = build.why or "the rank that had claimed it, or the store, did not deliver it"
+            return build.unless_built() or build
 
     def find(self, item: Item) -> Entry | None:
         """The entry, if the node, a peer or the archive already has it."""
@@ -121,18 +124,20 @@ class Supply:
             lease = claims.try_acquire(item.name) if claims else None
             if lease or not claims:
                 build = Build(self, item, lease)
-                if (build.lock(0) or lease) and not build.unless_built():
-                    return build
+                with build.abandoned_on_error():
+                    if (build.lock(0) or lease) and not build.unless_built():
+                        return build
                 build.abandon()
         return None
 
-    def settled(self, items: Sequence[Item]) -> list[bool]:
-        """For each item, whether `obtain` would return without waiting for a build."""
-        missing = [item.name for item in items if not self.cache.has(item.name)]
+    def states(self, items: Sequence[Item]) -> list[State]:
+        """For each item: `CLAIMED` if `obtain` would wait for its build, `OPEN` if no one is known to have begun it."""
+        states = {item.name: State.DONE if self.cache.has(item.name) else State.OPEN for item in items}
+        missing = [name for name, state in states.items() if state is State.OPEN]
         with self.faults.shield("sharing a kernel", LOCALLY):
             if missing and (claims := self.peers()):
-                missing = [name for name, busy in zip(missing, claims.under_way(missing), strict=True) if busy]
-        return [item.name not in missing for item in items]
+                states.update(zip(missing, claims.states(missing), strict=True))
+        return [states[item.name] for item in items]
 
     def adopt(self, item: Item, files: Files) -> Entry:
         """Take in an entry that arrived by another road. The node's own copy wins, if it has one."""
@@ -143,6 +148,15 @@ class Supply:
                 claims.offer(item.name)
         return entry
 
+    def replace(self, item: Item, files: Files) -> Entry:
+        """Store an entry that the job has agreed on, in place of the node's own."""
+        self.counted.add(item.name)
+        if not (entry := self._read(item)) or entry.files != files:
+            entry = self._install_in_turn(item, files)
+        if claims := self.peers():
+            claims.offer(item.name, entry.written_at)
+        return entry
+
     def is_from_this_job(self, entry: Entry) -> bool:
         return entry.written_at >= self._since
 
@@ -151,6 +165,7 @@ class Supply:
         try:
             write_files(folder := self._run / uuid.uuid4().hex, files)
         except OSError as error:
+            raise_if_from_signal(error)
             write_files(folder := self._spare_cache(error).root / uuid.uuid4().hex, files)
         return Entry(folder, files, time.time())
 
@@ -163,9 +178,8 @@ class Supply:
         """Gives `None` if what a peer published cannot be had."""
         outcome: Record | Lease | None = None
         for _ in range(_FETCH_TRIES):
-            was_here = self.cache.has(item.name)  # And so is damaged.
             with self._waiting(item, lambda: getattr(outcome, "rank", None)):  # noqa: B023
-                arrived = None if was_here else functools.partial(self.cache.has, item.name)
+                arrived = self._arrival_of(item)
                 turn = functools.partial(self.cache.try_writing, item.name)
                 outcome = claims.acquire(item.name, item.label, before_claim, arrived, turn)
             if isinstance(outcome, Lease):
@@ -175,6 +189,10 @@ class Supply:
             if outcome and claims.stands(item.name, outcome):
                 break
         return None
+
+    def _arrival_of(self, item: Item) -> Callable[[], bool] | None:
+        """A test of whether a neighbour has brought the entry. One that is here already is damaged."""
+        return None if self.cache.has(item.name) else functools.partial(self.cache.has, item.name)
 
     @contextlib.contextmanager
     def _waiting(self, item: Item, peer: Callable[[], int | None]) -> Iterator[None]:
@@ -265,6 +283,7 @@ class Supply:
             try:
                 return self.cache.install(item.name, files, replace=replace)
             except OSError as error:
+                raise_if_from_signal(error)
                 return self._spare_cache(error).install(item.name, files, replace=replace)
         return self.unshared(files)
 
@@ -282,3 +301,13 @@ class Supply:
             self.tally.record(Event(figure, item.label, item.name, cost_s=cost_s, peer=peer))
             if item.kind is Kind.KERNEL:
                 self.tally.add(figure)
+
+
+class JobSupply(Supply):
+    """For entries that hold only for this job. They pass through the store, and are written to no cache."""
+
+    def install(self, item: Item, files: Files) -> Entry:
+        return Entry(self.cache.root, files, time.time())
+
+    def _arrival_of(self, item: Item) -> None:
+        return None

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from .cache.usage import append
+from .signals import suppress
 from .timeline import MAX_EVENTS, Event
 
 _EVENT = "event"
@@ -45,7 +46,7 @@ class Tally:
                 self._take(name, value)
         elif self._journal:
             # The journal is gone once the rank has closed its job, and no one is left to read the count.
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 append(self._journal, json.dumps([name, value]))
 
     def _take(self, name: str, value: Any) -> None:
@@ -72,7 +73,7 @@ class Tally:
             return dict(self._counts)
 
     def _catch_up(self, path: Path) -> None:
-        with contextlib.suppress(OSError, ValueError), path.open("rb") as journal:
+        with suppress(OSError, ValueError), path.open("rb") as journal:
             journal.seek(self._offset)
             while (line := journal.readline()).endswith(b"\n"):
                 self._offset += len(line)

@@ -1,13 +1,10 @@
-"""Finds tensors inside arguments, and puts their memory back after a kernel has been timed on it."""
+"""Finds tensors inside arguments, and the memory that each owns."""
 
-import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-
-from . import resources
 
 _MAX_DEPTH = 6
 
@@ -41,7 +38,7 @@ def may_hold_addresses(value: Any) -> bool:
 
 
 def memory_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    """The bytes from a tensor's first element to its last, or `None` if it has no memory.
+    """A view of the bytes of a tensor's own elements, or `None` if it has no memory.
 
     Writing through this view works for overlapping strides, and is not seen by autograd's version counter.
     """
@@ -58,41 +55,8 @@ def memory_of(tensor: torch.Tensor) -> torch.Tensor | None:
     except RuntimeError:  # A subclass that wraps other tensors has no storage to reach.
         return None
     with torch.inference_mode(False):
-        return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage, start, (length,), (1,))
-
-
-@contextlib.contextmanager
-def restoring(arguments: Mapping[str, Any]) -> Iterator[list[str]]:
-    """Undo what the block writes to tensor arguments. Gives the names of those that there was no room to copy."""
-    saved: dict[tuple[int, int], tuple[torch.Tensor, torch.Tensor]] = {}
-    unsaved = []
-    for name, value in arguments.items():
-        for tensor in tensors_in(value):
-            if (memory := memory_of(tensor)) is None or (key := (memory.data_ptr(), len(memory))) in saved:
-                continue
-            if (copy := _copy(memory)) is None:
-                unsaved.append(name)
-            else:
-                saved[key] = memory, copy
-
-    def restore() -> None:
-        for memory, copy in saved.values():
-            memory.copy_(copy)
-
-    try:
-        yield unsaved
-    except BaseException:
-        with contextlib.suppress(RuntimeError):  # After a fault on the GPU this fails too, and would hide the fault.
-            restore()
-        raise
-    restore()
-
-
-def _copy(memory: torch.Tensor) -> torch.Tensor | None:
-    """On the device if that leaves the timer and the kernel ample room, else on the host."""
-    if memory.is_cuda and len(memory) + (1 << 30) < torch.cuda.mem_get_info(memory.device)[0] // 2:
-        with contextlib.suppress(torch.cuda.OutOfMemoryError):
-            return memory.clone()
-    if len(memory) < 1 << 20 or len(memory) < resources.free_memory() // 2:
-        return memory.to("cpu", copy=True)
-    return None
+        # An expanded dimension repeats its elements.
+        shape = [n if stride else 1 for n, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+        strides = [stride * size for stride in tensor.stride()]
+        view = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+        return view.set_(storage, start, (*shape, size), (*strides, 1))

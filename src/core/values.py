@@ -46,6 +46,14 @@ def as_size(value: object) -> float:
     return size
 
 
+def as_names(value: object) -> tuple[str, ...]:
+    parts = value if isinstance(value, list | tuple | set | frozenset) else [value]
+    names = [name for part in parts for name in re.findall(r"[^\s,;]+", part if isinstance(part, str) else "?!")]
+    if not all(re.fullmatch(r"[\w*?]+", name) for name in names):
+        raise ValueError("the names of kernel functions, without their module, such as 'ring_matmul,all_gather_*'")
+    return tuple(sorted({name for name in names if name.lower() not in _NOTHING}))
+
+
 def as_archive(value: object) -> str:
     text = str(value).strip()
     if _WORDS.get(word := os.path.expandvars(text).lower()) is False or word in _NOTHING:

@@ -4,7 +4,6 @@ The ranks of a node meet in a folder, where each leaves its files and a list of 
 equally far writes the pack, so no rank waits for another.
 """
 
-import contextlib
 import hashlib
 import json
 import math
@@ -24,6 +23,7 @@ from ..cache.archive.storage import Storage
 from ..cache.whole_file import write_whole
 from ..errors import StoreLostError
 from ..exchange.graph_vote import GraphVote
+from ..signals import suppress
 from .graph_restorer import GraphRestorer
 from .kernel_keeper import STAMP_EVERY_S
 from .site import Site
@@ -82,7 +82,7 @@ class GraphKeeper:
             stamps, self._to_stamp = self._to_stamp, set()
         for pack in stamps:
             self._open().stamp(pack)
-        with contextlib.suppress(StoreLostError):
+        with suppress(StoreLostError):
             self._has_learnt = self._has_learnt or bool(self._vote and self._vote.anyone_learnt())
         self._leave_list(final=final)
         if not self._has_learnt:

@@ -11,6 +11,7 @@ from ..cache.archive.kernels import Collection, Contribution
 from ..cache.usage import pins_of
 from ..errors import DamagedEntryError, StoreLostError
 from ..exchange.claims import Claims
+from ..items import JOB_ONLY
 from ..supply import Supply
 from .site import Site
 
@@ -68,9 +69,10 @@ class KernelKeeper:
 
     def _names_from_peers(self) -> list[str]:
         try:
-            return claims.new_names() if (claims := self._peers()) else []
+            names = claims.new_names() if (claims := self._peers()) else []
         except StoreLostError:
             return []
+        return [name for name in names if not name.startswith(JOB_ONLY)]
 
     def _from_peers(self, name: str) -> bytes | None:
         """What is still being built is left for the next time."""

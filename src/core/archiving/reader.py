@@ -1,6 +1,5 @@
 """Takes entries from the archive, for a process that would otherwise build them."""
 
-import contextlib
 import functools
 import threading
 import time
@@ -14,6 +13,7 @@ from ..cache.archive.storage import Storage
 from ..cache.entry import Files
 from ..errors import CompileOnceError
 from ..exchange.claims import Claims
+from ..signals import suppress
 from .site import Site
 
 _T = TypeVar("_T")
@@ -81,7 +81,7 @@ class Reader:
             with self._site.shield("reading", "this job builds what it needs"):
                 return self._look_up(name)
             self.is_usable = False
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 self._given_up.touch()
         return None
 

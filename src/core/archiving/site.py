@@ -11,6 +11,7 @@ from ..faults import Faults
 from ..handoff import Handoff
 from ..log import describe, printable
 from ..settings import Settings
+from ..signals import raise_if_from_signal
 from ..tally import Tally
 from ..values import OFF
 
@@ -54,6 +55,7 @@ class Site:
         except StoreLostError:
             pass  # The rank reports that where it next needs the store.
         except Exception as error:
+            raise_if_from_signal(error)
             cause = without_password(describe(error))
             self.faults.warn_once((Site, doing), f"{doing} the archive {self.name} failed ({cause}); {instead}")
 

@@ -1,6 +1,5 @@
 """Takes stock of a node's caches, and removes what was least recently used and is pinned by no live job."""
 
-import contextlib
 import os
 import re
 import shutil
@@ -11,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import DamagedEntryError
+from ..signals import suppress
 from . import entry as entry_format
 from . import seals
 from .node import NodeCache
@@ -56,7 +56,7 @@ class TritonArea(Area):
     def units(self) -> Iterator[Unit]:
         for root in filter(lambda root: re.fullmatch("[0-9a-f]{16}", root.name), _children(self.home)):
             for folder in filter(lambda folder: not folder.name.startswith("."), _children(root)):
-                with contextlib.suppress(OSError):
+                with suppress(OSError):
                     size = on_disk(1) + sum(on_disk(file.lstat().st_size) for file in _children(folder))
                     locks = tuple(root / ".locks" / f"{folder.name}.{kind}" for kind in ("write", "build"))
                     yield Unit(folder.name, folder, size, folder.lstat().st_mtime, locks)
@@ -82,7 +82,7 @@ class InductorArea(Area):
 
     def units(self) -> Iterator[Unit]:
         for seal in _children(self.home / seals.FOLDER):
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 relative, used_at = "".join(lines(seal)[:1]), seal.stat().st_mtime
                 path = self.home.parent / relative
                 if seals.seal_name(relative) == seal.name and path.is_file():
@@ -94,7 +94,7 @@ class InductorArea(Area):
         return _children(self.home / ".runs")
 
     def damage_in(self, unit: Unit) -> str | None:
-        with contextlib.suppress(FileNotFoundError):
+        with suppress(FileNotFoundError):
             if not all(seals.matches(seal, unit.path.read_bytes()) for seal in unit.attachments):
                 return "it does not match its checksum"
         return None
@@ -119,7 +119,7 @@ def prune(area: Area, limit_bytes: int, stop: Callable[[], bool] = lambda: False
             return []
         units.append(unit)
     removed = remove(area, surplus(area, units, limit_bytes), stop)
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         (area.home / ".usage").write_text(f"{sum(unit.size for unit in units) - sum(unit.size for unit in removed)}\n")
     return removed
 
@@ -132,7 +132,7 @@ def remove(area: Area, units: list[Unit], stop: Callable[[], bool] = lambda: Fal
             if stop() or not is_locked:
                 break
             pinned = area.pinned()
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 trash.mkdir(exist_ok=True)
             removed += [
                 unit for unit in units[first : first + _BATCH] if unit.name not in pinned and _take(unit, trash)
@@ -158,6 +158,6 @@ def _take(unit: Unit, trash: Path) -> bool:
 
 
 def _children(folder: Path) -> list[Path]:
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         return [folder / name for name in os.listdir(folder)]
     return []

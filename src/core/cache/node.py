@@ -19,6 +19,7 @@ from pathlib import Path
 import filelock
 
 from ..errors import DamagedEntryError
+from ..signals import raise_if_from_signal, suppress
 from . import entry as entry_format
 from .entry import MANIFEST, MAX_MANIFEST_BYTES, Files
 from .usage import Usage, on_disk
@@ -65,10 +66,11 @@ class NodeCache:
             files = entry_format.verified(name, manifest, lambda file, size: _head(folder / file, size))
             return Entry(folder, files, (folder / MANIFEST).stat().st_mtime)
         except OSError as error:
+            raise_if_from_signal(error)
             raise DamagedEntryError(f"{Path(error.filename or name).name!r} cannot be read: {error.strerror}") from None
 
     def intact(self, name: str) -> Entry | None:
-        with contextlib.suppress(DamagedEntryError):
+        with suppress(DamagedEntryError):
             return self.read(name)
         return None
 
@@ -84,13 +86,14 @@ class NodeCache:
                 try:
                     staged.rename(folder)
                     break
-                except OSError:
+                except OSError as error:
+                    raise_if_from_signal(error)
                     if (present := self.intact(name)) and (not replace or present.files == files):
                         return present
                     if not attempts_left:
                         raise
                     evicted.mkdir(exist_ok=True)
-                    with contextlib.suppress(FileNotFoundError):
+                    with suppress(FileNotFoundError):
                         folder.rename(evicted / str(attempts_left))
             if self._usage:
                 self._usage.grew(sum(map(on_disk, map(len, files.values()))) + 2 * on_disk(1))
@@ -125,14 +128,15 @@ class NodeCache:
         lock = filelock.FileLock(self.root / ".locks" / name, thread_local=False)
         in_time = True
         try:
-            lock.acquire(timeout=min(timeout_s, self._longest_s), poll_interval=_POLL_S)
-        except filelock.Timeout:
-            in_time = False
-            if timeout_s:
-                self._longest_s = _AFTER_A_TIMEOUT_S
-        except (OSError, NotImplementedError):
-            pass  # A full disk or a file system without locks costs duplicate work, nothing more.
-        try:
+            try:
+                lock.acquire(timeout=min(timeout_s, self._longest_s), poll_interval=_POLL_S)
+            except filelock.Timeout:
+                in_time = False
+                if timeout_s:
+                    self._longest_s = _AFTER_A_TIMEOUT_S
+            except (OSError, NotImplementedError) as error:
+                # A full disk or a file system without locks costs duplicate work, nothing more.
+                raise_if_from_signal(error)
             yield in_time
         finally:
             lock.release()
@@ -151,6 +155,6 @@ def _head(path: Path, size: int) -> bytes:
 
 
 def _modified(item: os.DirEntry[str]) -> float:
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         return item.stat().st_mtime
     return 0.0

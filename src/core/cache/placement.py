@@ -1,6 +1,5 @@
 """Chooses cache folders that are on this node and that work."""
 
-import contextlib
 import mmap
 import os
 import re
@@ -13,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from ..errors import CompileOnceError
+from ..signals import raise_if_from_signal, suppress
 
 _NETWORK_TYPES = (
     *("nfs", "lustre", "gpfs", "mmfs", "ceph", "beegfs", "fhgfs", "weka", "cifs", "smb", "fuse"),
@@ -119,7 +119,7 @@ def file_system(path: Path) -> str:
         return ""
     real = Path(os.path.realpath(path))
     os.path.exists(f"{real}/.")  # An automounter mounts a folder only when it is entered.
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         mounts = [(point, kind) for point, kind in _mounts() if real.is_relative_to(point)]
         # A mount hides the earlier ones at and below its point. Only the root can be listed after those upon it.
         return sorted(mounts, key=lambda mount: mount[0] != "/")[-1][1] if mounts else ""
@@ -141,6 +141,7 @@ def why_unusable(folder: Path, *, private: bool) -> str | None:
         elif reason := _why_anothers(folder, status.st_uid):
             return reason
     except OSError as error:
+        raise_if_from_signal(error)
         return f"cannot be created ({error.strerror})"
     return _probe(folder, code=True)
 
@@ -157,6 +158,7 @@ def why_unfit(folder: Path, *, code: bool) -> str | None:
     try:
         disk = os.statvfs(nearest)
     except OSError as error:
+        raise_if_from_signal(error)
         return f"cannot be reached ({error.strerror})"
     if not os.access(nearest, os.W_OK | os.X_OK):
         return f"cannot be written ({'Read-only file system' if disk.f_flag & os.ST_RDONLY else 'Permission denied'})"
@@ -178,6 +180,7 @@ def _probe(folder: Path, *, code: bool) -> str | None:
                 step = _NO_CODE
                 mmap.mmap(file.fileno(), _PROBE_BYTES, mmap.MAP_PRIVATE, mmap.PROT_READ | mmap.PROT_EXEC).close()
     except OSError as error:
+        raise_if_from_signal(error)
         return f"{step} ({error.strerror})"
     return None
 

@@ -1,6 +1,5 @@
 """Folders that one process holds for as long as its job lives."""
 
-import contextlib
 import fcntl
 import itertools
 import os
@@ -8,6 +7,8 @@ import shutil
 import time
 import uuid
 from pathlib import Path
+
+from ..signals import suppress
 
 
 class Held:
@@ -60,7 +61,7 @@ def join_run(cache_root: Path, name: str) -> Held:
     for _ in range(100):
         folder.mkdir(parents=True, exist_ok=True)
         # Until it is locked, a job that starts may take it for abandoned.
-        with contextlib.suppress(FileNotFoundError, BlockingIOError):
+        with suppress(FileNotFoundError, BlockingIOError):
             if (held := Held(folder, shared=True)).is_in_place():
                 return held
             held.close()
@@ -77,7 +78,7 @@ def is_unused(folder: Path) -> bool:
 
 
 def remove_if_unused(folder: Path) -> None:
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         Held(folder, proof=True).remove()
 
 
@@ -85,6 +86,6 @@ def hold_numbered(home: Path) -> Held:
     """The lowest-numbered folder that no live process holds, so that a later job finds it warm."""
     for number in itertools.count():
         (folder := home / f"rank-{number}").mkdir(exist_ok=True)
-        with contextlib.suppress(BlockingIOError):
+        with suppress(BlockingIOError):
             return Held(folder)
     raise AssertionError("count() is endless")

@@ -14,6 +14,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..signals import suppress
+
 PINS = "used"
 _GATE_S = 2.0
 _BLOCK_BYTES = 4096
@@ -34,7 +36,7 @@ class Usage:
     def pin(self, name: str, path: Path) -> None:
         """Keep a name for as long as the job lives. Call this before reading what it names."""
         if name not in self._pinned:
-            with contextlib.suppress(OSError), gate(self._home, alone=False, timeout_s=self._gate_s) as in_time:
+            with suppress(OSError), gate(self._home, alone=False, timeout_s=self._gate_s) as in_time:
                 if not in_time:  # Its holder may be frozen, and each later name would wait as long.
                     self._gate_s = 0.0
                 append(self._run / PINS, name)
@@ -42,7 +44,7 @@ class Usage:
             self._pinned.add(name)
 
     def grew(self, size: int) -> None:
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             append(self._home / ".usage", str(size))
 
 
@@ -61,7 +63,7 @@ def gate(home: Path, *, alone: bool, timeout_s: float = _GATE_S) -> Iterator[boo
     try:
         yield _lock(descriptor, fcntl.LOCK_EX if alone else fcntl.LOCK_SH, timeout_s)
     finally:
-        with contextlib.suppress(OSError):  # A child that was forked meanwhile would keep it otherwise.
+        with suppress(OSError):  # A child that was forked meanwhile would keep it otherwise.
             fcntl.flock(descriptor, fcntl.LOCK_UN)
         os.close(descriptor)
 
@@ -76,7 +78,7 @@ def append(path: Path, line: str) -> None:
 
 
 def lines(path: Path) -> list[str]:
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         return os.fsdecode(path.read_bytes()).split("\n")[:-1]
     return []
 

@@ -1,8 +1,9 @@
 """Writes a file so that a reader finds its old content or its new one, and never a part."""
 
-import contextlib
 import uuid
 from pathlib import Path
+
+from ..signals import suppress
 
 
 def write_whole(path: Path, data: bytes, *, staging: Path | None = None) -> None:
@@ -12,6 +13,6 @@ def write_whole(path: Path, data: bytes, *, staging: Path | None = None) -> None
         draft.write_bytes(data)
         draft.replace(path)
     except BaseException:
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             draft.unlink()
         raise

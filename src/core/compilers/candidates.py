@@ -2,21 +2,33 @@
 
 import contextlib
 import functools
+import inspect
 import math
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import triton
+from triton.runtime.autotuner import Heuristics
 from triton.runtime.jit import JITFunction
 
-from .. import tensors
+from .. import patch_table, tensors
+from ..exchange import groups
 from ..faults import users_code
 from ..items import Item
+from ..patch_targets import warn_of_missing
 from ..patches import Patches
-from . import device, explain, manager, winners
+from ..signals import suppress
+from . import communication, conditions, device, explain, kernel_names, manager, snapshot, winners
+from .constants import Constants
 from .pool import Task
 from .timer import Bench
+from .versions import triton_version
 from .workshop import Workshop
+from .written_arguments import written_by
+
+_OPTIONS_OF_TRITON_2 = ("num_warps", "num_stages", "num_ctas", "enable_warp_specialization")
+_RESET_LISTS = ("reset_to_zero", "restore_value", "reset_idx", "restore_idx")  # Before Triton 3.2, the last two.
 
 _capturing = threading.RLock()
 
@@ -58,10 +70,29 @@ class Candidates:
         self.items: dict[int, Item] = {}
         self._bench, self._args, self._meta = bench, args, meta
         self._jit = jit_function_of(tuner)
-        self._is_queued = False
+        self._arguments = tuner.nargs | meta
+        self._tasks: dict[int, Task] | None = None
         self.name: str = self._jit.__name__
-        identity = (self._jit.cache_key, tuning_key(tuner, meta), shop.settings.quick_tuning)
-        self.verdict_item = winners.item_for(self.name, *identity, [describe(config) for config in configs])
+        fixed = {each.name: self._arguments.get(each.name) for each in self._jit.params if each.is_constexpr}
+        self._constants = Constants(self._jit, fixed)
+        hidden, hooks = self._constants.digest(), self._users_hooks()
+        key = kernel_names.stable_key(self._jit, hidden)
+        self.tuning = winners.Tuning(
+            self.name,
+            len(configs),
+            identity=(key, tuning_key(tuner, meta), shop.settings.quick_tuning, list(map(describe, configs))),
+            conditions=(
+                conditions.of_arguments(self._arguments.values()),
+                conditions.of_grid(meta.get("grid"), self._arguments | configs[0].kwargs),
+                conditions.of_environment(),
+                # A hook may communicate only in a job of several ranks.
+                hooks and (conditions.of_functions(hooks), groups.group_size() > 1),
+                (fixed, hidden),
+            ),
+        )
+
+    def why_on_every_rank(self) -> str | None:
+        return communication.why_known_to(self.shop.settings, self._constants.functions, self._arguments.values())
 
     def slowest_first(self) -> list[int]:
         """Compile time grows with the elements that a thread handles. Starting with the longest shortens the tail."""
@@ -75,30 +106,33 @@ class Candidates:
 
     def queue(self) -> None:
         """Hand the candidates to the pool. Each rank's pool takes those that no other has claimed."""
-        # Triton 2.3 has no point at which a launch can be stopped short of compiling.
-        if self._is_queued or not hasattr(self._jit, "device_caches"):
+        if self._tasks is not None:
             return
-        self._is_queued = True
-        self._jit.device_caches[device.driver().get_current_device()]  # Sets the `compile` that we intercept.
-        tasks = []
-        with self._undoing_hooks():
+        self._tasks = {}
+        if not self._can_capture():
+            return
+        gpu = device.driver().get_current_device(), device.driver().get_current_target()
+        with self._running_hooks():
             for index in self.slowest_first():
                 # The rank that times this candidate meets the same error, and treats it as Triton does.
-                with contextlib.suppress(Exception):
+                with suppress(Exception, communication.Communicates):
                     if (compile_it := self._capture(index)) and (item := manager.name_of(compile_it)):
                         self.items[index] = item
-                        tasks.append(Task(item.name, functools.partial(_compile, self.shop, item, compile_it)))
-        self.shop.pool.submit(tasks)
+                        run = functools.partial(_compile, self.shop, item, compile_it, gpu)
+                        self._tasks[index] = Task(item.name, run)
+        self.shop.pool.submit(self._tasks.values())
+
+    def queue_again(self, index: int) -> None:
+        assert self._tasks
+        self.shop.pool.submit([self._tasks[index]])
 
     def withdraw(self) -> None:
         self.shop.pool.withdraw({item.name for item in self.items.values()})
 
     def fits(self, index: int) -> bool:
         """Whether a candidate compiles and loads on this GPU, found without launching it."""
-        if not hasattr(self.configs[index], "all_kwargs"):
-            return True
         try:
-            with self._undoing_hooks(), users_code(), explain.collecting():
+            with suppress(communication.Communicates), self._running_hooks(), users_code(), explain.collecting():
                 if kernel := self._prepare(index):
                     kernel._init_handles()
         except Exception as error:
@@ -116,18 +150,22 @@ class Candidates:
             return self._bench(self.tuner, *self._args, config=self.configs[index], **self._meta)
 
     @contextlib.contextmanager
-    def undoing_writes(self) -> Iterator[None]:
-        """Only one rank launches candidates, so what they write would make its replica differ from the others."""
-        arguments = self.tuner.nargs | self._meta
-        with tensors.restoring(arguments) as unsaved:
+    def running_alone(self) -> Iterator[None]:
+        """Only one rank launches candidates, so what they write is put back, and nothing may wait for another rank."""
+        arguments = self._arguments
+        follows_addresses = any("pointer_type" in function.src for function in self._constants.functions)
+        pointers = [name for name, value in arguments.items() if _is_pointer(value)]
+        written = pointers if follows_addresses or not self._passes_arguments_on() else written_by(self._jit, pointers)
+        has_hooks = bool(self._users_hooks()) or any(map(vars(self.tuner).get, _RESET_LISTS))
+        with communication.forbidden(), snapshot.restoring(arguments, written, has_hooks=has_hooks) as unsaved:
             declared = (*getattr(self.tuner, "restore_value", ()), *getattr(self.tuner, "reset_to_zero", ()))
             for name in set(unsaved).difference(declared):
                 self._warn(name, "there is no room to copy", f"add restore_value=[{name!r}]")
             # A hook of the user's own is how such memory is put back.
             if not getattr(self.tuner, "user_defined_post_hook", False):
-                follows_addresses = "pointer_type" in self._jit.src
                 for name, value in arguments.items():
-                    if tensors.is_foreign(value) or (follows_addresses and tensors.may_hold_addresses(value)):
+                    is_foreign = name in written and tensors.is_foreign(value)
+                    if is_foreign or (follows_addresses and tensors.may_hold_addresses(value)):
                         cure = "give the kernel one config, or a pre_hook and a post_hook that put it back"
                         self._warn(name, "there is no way to copy the memory behind", cure)
             yield
@@ -139,18 +177,51 @@ class Candidates:
             f"this rank's values will be wrong: {cure}.",
         )
 
-    def _undoing_hooks(self) -> contextlib.AbstractContextManager[None]:
-        return self.undoing_writes() if any(config.pre_hook for config in self.configs) else contextlib.nullcontext()
+    def _passes_arguments_on(self) -> bool:
+        """False if a wrapper or heuristic may hand the kernel a tensor under another name."""
+        constexprs = {each.name for each in self._jit.params if each.is_constexpr}
+        wrapper = self.tuner.fn
+        while isinstance(wrapper, Heuristics) and constexprs.issuperset(wrapper.values):
+            wrapper = wrapper.fn
+        return wrapper is self._jit
+
+    def _users_hooks(self) -> list[Any]:
+        """The user's functions that run in a timing."""
+        own = [vars(self.tuner).get(name) for name in ("pre_hook", "post_hook", "_do_bench", "do_bench")]
+        hooks = [*own, *(config.pre_hook for config in self.configs), *getattr(self._jit, "pre_run_hooks", ())]
+        hooks.append(inspect.unwrap(type(self.tuner)._bench))
+        return [hook for hook in hooks if hook and not _is_stock(hook)]
+
+    @contextlib.contextmanager
+    def _running_hooks(self) -> Iterator[None]:
+        """For preparing a launch, which runs the configs' hooks more often than stock does, and on some ranks only."""
+        has_hooks = any(config.pre_hook for config in self.configs)
+        with communication.forbidden(), snapshot.restoring(self._arguments, (), has_hooks=has_hooks):
+            yield
+
+    def _can_capture(self) -> bool:
+        """Has Triton set the kernel's `compile`, which `_capture` intercepts. Triton 2.3 has none."""
+        (target,) = patch_table.CANDIDATE_COMPILE.targets
+        if not target.applies():
+            return False
+        if hasattr(self._jit, "device_caches"):
+            self._jit.device_caches[device.driver().get_current_device()]
+        elif getattr(self._jit, "binder", True) is None:
+            backend = triton.compiler.make_backend(device.driver().get_current_target())
+            self._jit.create_binder(*[backend] * (triton_version() >= (3, 2)))
+        if not (can_capture := "compile" in vars(self._jit)):
+            warn_of_missing(patch_table.CANDIDATE_COMPILE, target)
+        return can_capture
 
     def _prepare(self, index: int) -> Any:
         config = self.configs[index]
-        keywords = self._meta | config.all_kwargs()
+        keywords = self._meta | _keywords_of(config)
         if config.pre_hook:  # It may set a descriptor's block shape, which is part of the kernel's signature.
             config.pre_hook(self.tuner.nargs | keywords)
         return self.tuner.fn.run(*self._args, **keywords | {"warmup": True})
 
     def _capture(self, index: int) -> Callable[[], object] | None:
-        """The compile that a candidate needs, with device and target resolved here: a pool thread's device is 0."""
+        """The compile that a candidate needs, with device and target resolved here, on the rank's own thread."""
         with _capturing, Patches() as patches:
             stock, this_thread = self._jit.compile, threading.get_ident()
 
@@ -167,7 +238,23 @@ class Candidates:
         return None
 
 
-def _compile(shop: Workshop, item: Item, compile_it: Callable[[], object]) -> None:
-    if build := shop.supply.try_build(item):
+def _compile(shop: Workshop, item: Item, compile_it: Callable[[], object], gpu: tuple[int, Any]) -> None:
+    # A kernel may ask the driver for its target, through `tl.target_info`.
+    if device.enter(*gpu) and (build := shop.supply.try_build(item)):
         with explain.collecting():
             manager.compile_granted(build, compile_it)
+
+
+def _keywords_of(config: Any) -> dict[str, Any]:
+    if hasattr(config, "all_kwargs"):
+        return dict(config.all_kwargs())
+    return dict(config.kwargs) | {name: getattr(config, name) for name in _OPTIONS_OF_TRITON_2}
+
+
+def _is_pointer(value: Any) -> bool:
+    return tensors.is_foreign(value) or next(tensors.tensors_in(value), None) is not None
+
+
+def _is_stock(hook: Any) -> bool:
+    timer = getattr(device.driver(), "get_benchmarker", lambda: None)()
+    return str(getattr(hook, "__module__", "")).startswith("triton.") or bool(hook == timer)

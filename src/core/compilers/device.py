@@ -11,6 +11,14 @@ def driver() -> Any:
     return getattr(_driver, "active", _driver)
 
 
+def enter(index: int, target: Any) -> bool:
+    """Put a new thread, which starts on device 0, on a rank's GPU. Gives whether it now sees that GPU's target."""
+    active = driver()
+    if hasattr(active, "set_current_device"):
+        active.set_current_device(index)
+    return bool(active.get_current_target() == target)
+
+
 def model() -> str:
     """Equal for GPUs on which the same autotune candidate is the fastest."""
     active = driver()

@@ -2,6 +2,8 @@
 
 import contextlib
 import math
+import re
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -9,6 +11,12 @@ from ..faults import Faults, users_code
 from ..log import describe
 from . import explain
 from .winners import median
+
+# Refusals that follow from the kernel, its arguments and the GPU's model alone.
+_REFUSED = re.compile(
+    "out of resource|invalid argument|too many resources requested|PassManager::run failed|Internal Triton PTX codegen"
+)
+_SHORTAGE = re.compile("out of memory|allocat(e|ion fail)|bad_alloc|No space left|Too many open files", re.IGNORECASE)
 
 
 class Dropouts:
@@ -37,6 +45,10 @@ class Dropouts:
         finally:
             errors.clear()  # Their tracebacks hold the kernel's arguments.
 
+    def are_lasting(self) -> bool:
+        """Whether a later job would lose the same candidates. Call this before `conclude`."""
+        return all(map(_is_lasting, self._errors.values()))
+
     def conclude(self, faults: Faults, timings: Iterable[Any]) -> None:
         """If no candidate is left, raise the error that the tuner would have, with the reason for each."""
         errors, self._errors = dict(sorted(self._errors.items())), {}
@@ -52,3 +64,11 @@ class Dropouts:
                 f"{len(self._raised)} of the {self._candidates} autotune candidates of {self._kernel} failed, and the "
                 f"rest were timed. The first is {explain.config_of(first)}, with {describe(first)}",
             )
+
+
+def _is_lasting(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | OSError) or _SHORTAGE.search(str(error).rpartition("^")[2]):
+        return False
+    if isinstance(error, sys.modules["triton.compiler.errors"].CompilationError):  # It wraps what the front end met.
+        return not isinstance(error.__cause__, MemoryError | OSError)
+    return bool(_REFUSED.search(str(error)))

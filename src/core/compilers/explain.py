@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from ..diagnosis import causes, notes
 from ..log import GIST, describe
+from ..signals import is_from_signal
 from . import scene, workshop
 
 _T = TypeVar("_T")
@@ -16,6 +17,7 @@ _CONFIG = "_compile_once_config"
 
 class _ThreadState(threading.local):
     collected: list[Exception] | None = None
+    last: Exception | None = None  # The text and notes of the last error. The error itself would keep its frames alive.
 
 
 _thread = _ThreadState()
@@ -23,13 +25,15 @@ _thread = _ThreadState()
 
 def explain(error: BaseException) -> bool:
     """Add the note, unless the error has it. Gives whether it is the error of a kernel's compile, load or launch."""
-    if not isinstance(error, Exception) or not (shop := workshop.current()):
+    if not isinstance(error, Exception) or is_from_signal(error) or not (shop := workshop.current()):
         return False
     if not hasattr(error, GIST):
         with shop.faults.shield("explaining a kernel's error", "it is raised without a note"):
             untraced(lambda: _annotate(error, shop.rank()))()
     if not hasattr(error, GIST):
         return False
+    notes.hand_on(error, last := Exception(str(error)))
+    _thread.last = last
     if _thread.collected is None:
         notes.show(error)
     elif error not in _thread.collected:
@@ -65,6 +69,12 @@ def add_reasons(error: Exception, kernel: str, failed: Sequence[Exception]) -> N
     """Say on `error` why each candidate failed. `failed` are errors that have been explained."""
     notes.add(error, notes.on_candidates(kernel, [(config_of(each), describe(each)) for each in failed]))
     explain(error)
+
+
+def hand_on_last(error: Exception) -> None:
+    """Give an error the notes of this thread's last kernel error, if it quotes that one."""
+    if _thread.last and str(_thread.last) in str(error):
+        notes.hand_on(_thread.last, error)
 
 
 def config_of(error: Exception) -> str:

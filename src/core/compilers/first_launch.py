@@ -7,31 +7,25 @@ The error of a later launch is explained where it leaves a scope of the job, or 
 import functools
 import sys
 from collections.abc import Callable
-from types import ModuleType, TracebackType
+from types import TracebackType
 from typing import Any
 
+from .. import patch_table
 from ..diagnosis import notes
 from ..patches import Patches
-from .explain import add_reasons, collecting, explain, explaining, untraced
-from .inductor_tuning import MODULES
-from .versions import triton_modules
-
-_WRAPPING_ERRORS = {"torch._dynamo.exc": "BackendCompilerFailed", "torch._inductor.exc": "InductorError"}
+from .explain import add_reasons, collecting, explain, explaining, hand_on_last, untraced
+from .manager import releasing
 
 
 def install(patches: Patches) -> None:
     stock = sys.modules["triton.compiler.compiler"].CompiledKernel
-    patches.around(stock, "__init__", functools.partial(_on_probation, stock, _unproven(stock)))
-    for module in triton_modules():
-        if isinstance(vars(module).get("CudaUtils"), type):
-            patches.around(module.CudaUtils, "__init__", explaining)
-        if "_create_driver" in vars(module):
-            patches.around(module, "_create_driver", explaining)
-    patches.around(sys, "excepthook", _excepthook)
-    for name in MODULES:
-        patches.on_import(name, functools.partial(_patch_inductor, patches))
-    for name in _WRAPPING_ERRORS:
-        patches.on_import(name, functools.partial(_patch_wrapping_error, patches))
+    patches.apply(patch_table.FIRST_LAUNCH, functools.partial(_on_probation, stock, _unproven(stock)))
+    patches.apply(patch_table.DRIVER_START, releasing)
+    patches.apply(patch_table.LATER_LAUNCH, _excepthook)
+    patches.apply(patch_table.INDUCTOR_LAUNCHER, _make_launcher)
+    patches.apply(patch_table.INDUCTOR_PRECOMPILE, _precompile)
+    patches.apply(patch_table.NO_CONFIGS_ERROR, _with_last_error)
+    patches.apply(patch_table.WRAPPING_ERRORS, _keeping_notes)
 
 
 def _unproven(stock: Any) -> type:
@@ -39,7 +33,7 @@ def _unproven(stock: Any) -> type:
 
     class CompiledKernel(stock):  # type: ignore[misc]
         def _init_handles(self) -> None:
-            explaining(super()._init_handles)
+            releasing(super()._init_handles)  # This is where a launcher is built.
 
         def __getattribute__(self, name: str) -> Any:
             found = super().__getattribute__(name)
@@ -74,16 +68,6 @@ def _excepthook(original: Any, kind: type[BaseException], error: BaseException, 
         explain(error)
     finally:
         original(kind, error, trace)
-
-
-def _patch_inductor(patches: Patches, module: ModuleType) -> None:
-    for name in ("TritonCompileResult", "StaticTritonCompileResult"):
-        if hasattr(getattr(module, name, None), "make_launcher"):
-            patches.around(getattr(module, name), "make_launcher", _make_launcher)
-    if hasattr(getattr(module, "CachingAutotuner", None), "precompile"):
-        patches.around(module.CachingAutotuner, "precompile", _precompile)
-    if hasattr(module, "NoTritonConfigsError"):
-        patches.around(module.NoTritonConfigsError, "__init__", _with_last_error)
 
 
 def _make_launcher(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -121,13 +105,7 @@ def _precompile(original: Callable[..., Any], tuner: Any, /, *args: Any, **kwarg
 def _with_last_error(original: Callable[..., None], error: Exception, /, *args: Any) -> None:
     """A worker gets its hooks in the middle of its first `precompile`, so that call does not pass through ours."""
     original(error, *args)
-    if isinstance(last := sys._getframe(2).f_locals.get("exc"), Exception):
-        notes.hand_on(last, error)
-
-
-def _patch_wrapping_error(patches: Patches, module: ModuleType) -> None:
-    if (kind := getattr(module, _WRAPPING_ERRORS[module.__name__], None)) and "__init__" in vars(kind):
-        patches.around(kind, "__init__", _keeping_notes)
+    hand_on_last(error)
 
 
 def _keeping_notes(original: Callable[..., None], error: Exception, /, *args: Any, **kwargs: Any) -> None:

@@ -29,7 +29,6 @@ class Compilers:
     def __init__(self, settings: Settings, patches: Patches, faults: Faults) -> None:
         self.handoff: Handoff | None = None
         self.places: dict[str, Place] = {}
-        self.shares_tuning = False
         self.users_manager: type | None = None
         self._settings, self._patches, self._faults = settings, patches, faults
         self._variables: dict[str, tuple[str, str | None]] = {}
@@ -77,11 +76,7 @@ class Compilers:
         inductor_bundles.install(patches)
         inductor_tuning.install(patches)
         inductor_padding.install(patches)
-        if reason := tuning.why_unsupported():
-            log.warning("%s, so each rank tunes for itself. Kernels are still compiled once.", reason)
-        else:
-            tuning.install(patches)
-            self.shares_tuning = True
+        tuning.install(patches)
 
     def _start_run(self) -> Held:
         """A disk that is nearly full, or near its inode quota, can pass the probe and then fail here."""

@@ -7,27 +7,23 @@ the graph's metadata with whichever binary is on disk.
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
+from .. import patch_table
 from ..cache import entry as entry_format
 from ..errors import DamagedEntryError
 from ..items import Item, Kind
 from ..patches import Patches
-from . import ir, workshop
+from . import group_file, ir, workshop
 from .workshop import Workshop
 
 
 def install(patches: Patches) -> None:
-    def patch(module: ModuleType) -> None:
-        if hasattr(getattr(module, "TritonBundler", None), "read_and_emit"):
-            patches.around(module.TritonBundler, "read_and_emit", _read_and_emit)
-
-    patches.on_import("torch._inductor.triton_bundler", patch)
+    patches.apply(patch_table.BUNDLED_KERNELS, _read_and_emit)
 
 
 def _read_and_emit(original: Callable[[Any], Any], bundle: Any) -> Any:
-    if not (shop := workshop.current()):
+    if not (shop := workshop.sharing()):
         return original(bundle)
     with shop.faults.shield("checking a graph's bundled kernels", "they are loaded as Inductor would"):
         if isinstance(bundle, list):  # Before the static launcher, a bundle is just its kernels.
@@ -47,18 +43,23 @@ def _adopt(shop: Workshop, kernels: list[Any]) -> set[str]:
     """Gives the keys of the kernels that are now on this node exactly as they are in the bundle."""
     matching = set()
     for kernel in kernels:
-        bundled = {artifact.filename: artifact.payload for artifact in kernel.artifacts}
-        try:
-            manifest = bundled.get(entry_format.MANIFEST, b"")
-            files = entry_format.verified(kernel.kernel_hash, manifest, lambda file, _, b=bundled: b.get(file, b""))  # type: ignore[misc]
-        except DamagedEntryError:
-            if entry_format.MANIFEST in bundled:  # A graph that a stock process cached has none.
-                shop.supply.tally.add("damaged")
+        if not (files := _checked(shop, kernel)):
             continue
         entry = shop.supply.adopt(Item(kernel.kernel_hash, "a kernel of a cached graph", Kind.KERNEL), files)
         if entry.folder.parent == shop.supply.cache.root and _loaded(entry.files) == _loaded(files):
             matching.add(kernel.kernel_hash)
     return matching
+
+
+def _checked(shop: Workshop, kernel: Any) -> entry_format.Files | None:
+    bundled = {artifact.filename: artifact.payload for artifact in kernel.artifacts}
+    if (manifest := bundled.get(entry_format.MANIFEST)) is None:  # A stock process cached the graph.
+        return group_file.kernel_in(bundled)
+    try:
+        return entry_format.verified(kernel.kernel_hash, manifest, lambda file, _: bundled.get(file, b""))
+    except DamagedEntryError:
+        shop.supply.tally.add("damaged")
+        return None
 
 
 def _loaded(files: entry_format.Files) -> entry_format.Files:

@@ -8,15 +8,16 @@ import contextlib
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import filelock
 
+from .. import patch_table
 from ..faults import Faults
 from ..patches import Patches
+from ..signals import raise_if_from_signal, suppress
 from ..tally import Tally
-from .inductor_folder import AS_STOCK, CODECACHE, InductorFolder, codecache, read
+from .inductor_folder import AS_STOCK, InductorFolder, codecache, read
 
 if TYPE_CHECKING:
     from ..archiving.graph_keeper import GraphKeeper
@@ -29,35 +30,27 @@ class InductorFiles:
     def __init__(
         self, patches: Patches, faults: Faults, tally: Tally, graphs: "Callable[[], GraphKeeper | None]"
     ) -> None:
-        self._patches, self._faults, self._graphs = patches, faults, graphs
+        self._faults, self._graphs = faults, graphs
         self._folder = InductorFolder(patches, faults, tally)
-        self._hook(CODECACHE, "write", self._write_code)
-        self._hook(CODECACHE, "write_atomic", self._write)
-        self._hook(CODECACHE, "_worker_compile_cpp", self._link)
-        self._hook(CODECACHE, "FxGraphCache._get_tmp_dir_for_key", self._graph_folder)
-        self._hook("torch._functorch._aot_autograd.autograd_cache", "write_atomic", self._write)
-        self._hook("torch._functorch._aot_autograd.autograd_cache", "AOTAutogradCache._lookup", self._autograd_lookup)
-        self._hook("torch._inductor.output_code", "CompiledFxGraph.after_deserialization", self._load_graph)
-        self._hook("torch._inductor.async_compile", "AsyncCompile.triton", self._triton)
-        self._hook("torch._inductor.runtime.autotune_cache", "_LocalAutotuneCacheBackend._put", self._put_tuning)
-
-    def _hook(self, module: str, dotted: str, hook: Callable[..., Any]) -> None:
-        def patch(loaded: ModuleType) -> None:
-            class_name, _, name = dotted.rpartition(".")
-            if hasattr(owner := getattr(loaded, class_name, None) if class_name else loaded, name):
-                self._patches.around(owner, name, hook)
-
-        self._patches.on_import(module, patch)
+        patches.apply(patch_table.CODE_WRITE, self._write_code)
+        patches.apply(patch_table.FILE_WRITE, self._write)
+        patches.apply(patch_table.TUNING_WRITE, self._put_tuning)
+        patches.apply(patch_table.LIBRARY_BUILD, self._link)
+        patches.apply(patch_table.GRAPH_LOOKUP, self._graph_folder)
+        patches.apply(patch_table.AUTOGRAD_LOOKUP, self._autograd_lookup)
+        patches.apply(patch_table.GRAPH_LOAD, self._load_graph)
+        patches.apply(patch_table.KERNEL_SOURCE, self._triton)
 
     def _write(self, original: Callable[..., None], path: Any, content: str | bytes, *args: Any, **kwargs: Any) -> None:
         data = content if isinstance(content, bytes) else content.encode()
         relative = None
-        with self._faults.shield("sealing a file of Inductor's", "it is not checked"), contextlib.suppress(OSError):
+        with self._faults.shield("sealing a file of Inductor's", "it is not checked"), suppress(OSError):
             if (seals := self._folder.seals()) and (relative := seals.relative(path)):
                 seals.expect(relative, data)
         try:
             original(path, content, *args, **kwargs)
         except OSError as error:
+            raise_if_from_signal(error)
             if not str(path).endswith(_TUNING):
                 raise
             self._faults.warn_once(_TUNING, f"Inductor's tuning results cannot be saved ({error})")
@@ -65,13 +58,14 @@ class InductorFiles:
             self._note(relative, data, written=True)
 
     def _put_tuning(self, original: Callable[..., None], backend: Any, path: str, data: bytes) -> None:
-        """torch 2.7 writes these in place, where a neighbour can read half of one."""
+        """Up to torch 2.7 Inductor writes these in place, where a neighbour can read half of one."""
         codecache().write_atomic(path, data, make_dirs=True)
 
     def _write_code(self, original: Callable[..., tuple[str, str]], content: Any, *args: Any, **kwargs: Any) -> Any:
         try:
             key, path = original(content, *args, **kwargs)
         except OSError as error:
+            raise_if_from_signal(error)
             self._folder.move_away(error)
             key, path = original(content, *args, **kwargs)
         if self._folder.drop_unless_equal(path, content):
@@ -85,7 +79,7 @@ class InductorFiles:
 
     def _triton(self, original: Callable[..., Any], compiler: Any, *args: Any, **kwargs: Any) -> Any:
         """A worker reads the kernel's source and its tuning result before any hook of ours can run there."""
-        with self._faults.shield("checking a kernel's source", AS_STOCK), contextlib.suppress(OSError):
+        with self._faults.shield("checking a kernel's source", AS_STOCK), suppress(OSError):
             _, path = codecache().write(args[1] if len(args) > 1 else kwargs["source_code"], "py")
             self._check_all(list(Path(path).parent.glob(f"*{_TUNING}")))
         return original(compiler, *args, **kwargs)
@@ -99,7 +93,7 @@ class InductorFiles:
         return original(key, *args, **kwargs)
 
     def _look_up(self, folder: str) -> None:
-        with self._faults.shield("restoring graphs", "they are compiled"), contextlib.suppress(OSError):
+        with self._faults.shield("restoring graphs", "they are compiled"), suppress(OSError):
             if (graphs := self._graphs()) and (seals := self._folder.seals()):
                 for relative, data in graphs.take_restored().items():
                     if self._folder.intact(seals, relative) is None:
@@ -117,7 +111,7 @@ class InductorFiles:
             self._note(relative, intact[relative], written=False)
 
     def _note(self, relative: str, data: bytes, *, written: bool) -> None:
-        with self._faults.shield("noting a graph", "it is not archived"), contextlib.suppress(OSError):
+        with self._faults.shield("noting a graph", "it is not archived"), suppress(OSError):
             if graphs := self._graphs():
                 graphs.note(relative, data, _graph_of(relative), written=written)
 
@@ -126,7 +120,7 @@ class InductorFiles:
         timeout_s = codecache().LOCK_TIMEOUT
         seals, unbuilt = None, []
         with contextlib.ExitStack() as held:
-            with self._faults.shield("checking a library of Inductor's", AS_STOCK), contextlib.suppress(OSError):
+            with self._faults.shield("checking a library of Inductor's", AS_STOCK), suppress(OSError):
                 if seals := self._folder.seals():
                     held.enter_context(filelock.FileLock(f"{lock_path}.seal", timeout=timeout_s))
                     with filelock.FileLock(lock_path, timeout=timeout_s):
@@ -135,7 +129,7 @@ class InductorFiles:
                         for target in unbuilt:
                             seals.expect(target, None)
             original(lock_path, builders, *args)
-            with self._faults.shield("sealing a library of Inductor's", "it is rebuilt"), contextlib.suppress(OSError):
+            with self._faults.shield("sealing a library of Inductor's", "it is rebuilt"), suppress(OSError):
                 for target in unbuilt:
                     assert seals
                     seals.expect(target, read(seals.folder / target))

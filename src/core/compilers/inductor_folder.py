@@ -1,9 +1,9 @@
 """Inductor's own cache folder: whether a file in it is intact, and where to go when it cannot be written."""
 
-import contextlib
 import os
 import struct
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,9 @@ from ..cache.seals import Seals
 from ..faults import Faults
 from ..log import log, printable
 from ..patches import Patches
+from ..signals import suppress
 from ..tally import Tally
+from . import torch_caches
 from .inductor_pool import forget_cache_folder
 from .versions import INDUCTOR_VARIABLE
 
@@ -25,16 +27,24 @@ class InductorFolder:
     def __init__(self, patches: Patches, faults: Faults, tally: Tally) -> None:
         self._patches, self._faults, self._tally = patches, faults, tally
         self._by_folder: dict[str, Seals | None] = {}
+        patches.on_undo(lambda: self._close(self._by_folder))
 
     def seals(self) -> Seals | None:
-        """For the folder of the moment, which a program may change. `None` if it cannot be written."""
+        """For the folder of the moment, which a program may change. `None` if it is unwritable, or to stay fresh."""
+        if torch_caches.is_fresh():
+            return None
         if (folder := codecache().cache_dir()) not in self._by_folder:
+            self._close(which for which in self._by_folder if not os.path.isdir(which))
             self._by_folder[folder] = None
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 Path(folder, private_name()).mkdir(mode=0o700, exist_ok=True)
-                seals = self._by_folder[folder] = Seals(Path(folder, private_name()))
-                self._patches.on_undo(seals.close)
+                self._by_folder[folder] = Seals(Path(folder, private_name()))
         return self._by_folder[folder]
+
+    def _close(self, folders: Iterable[str]) -> None:
+        for folder in list(folders):
+            if seals := self._by_folder.pop(folder):
+                seals.close()
 
     def intact(self, seals: Seals, relative: str) -> bytes | None:
         """A file's content. A damaged file is removed, and so Inductor makes it again."""
@@ -78,7 +88,7 @@ def codecache() -> Any:
 
 
 def read(path: Path) -> bytes | None:
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         return path.read_bytes()
     return None
 

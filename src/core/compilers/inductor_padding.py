@@ -8,15 +8,14 @@ import math
 import sys
 import threading
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
+from .. import patch_table
 from ..faults import users_code
 from ..patches import Patches
 from . import device, winners, workshop
-from .winners import Verdict
+from .winners import Tuning, Verdict
 
-_DECIDERS = ("_should_pad", "_should_pad_bench")  # The second is the name in older versions.
 _NO_TIMINGS = (math.inf, math.inf)  # Inductor gives only its choice: candidate 0 is unpadded, and 1 is padded.
 
 
@@ -28,13 +27,8 @@ _thread = _ThreadState()
 
 
 def install(patches: Patches) -> None:
-    def patch(module: ModuleType) -> None:
-        deciders = [name for name in _DECIDERS if hasattr(module, name)]
-        if deciders and hasattr(module, "get_cached_should_pad"):
-            patches.around(module, deciders[0], _decide)
-            patches.around(module, "get_cached_should_pad", _look_up)
-
-    patches.on_import("torch._inductor.fx_passes.pad_mm", patch)
+    patches.apply(patch_table.PADDING_DECISION, _decide)
+    patches.apply(patch_table.PADDING_LOOKUP, _look_up)
 
 
 def _decide(original: Callable[..., bool], /, *args: Any, **kwargs: Any) -> bool:
@@ -48,11 +42,12 @@ def _decide(original: Callable[..., bool], /, *args: Any, **kwargs: Any) -> bool
 
 def _look_up(original: Callable[[str], bool | None], key: str) -> bool | None:
     decide, _thread.decide = _thread.decide, None  # The rank that times comes here again, and is let through.
-    if decide and (shop := workshop.current()):
+    if decide and (shop := workshop.sharing()):
         with shop.faults.shield("sharing Inductor's choice of padding", "this rank chooses for itself"):
             if not device.is_capturing():
-                item = winners.item_for("a matrix product's padding", "padding", key, _options())
-                return bool(winners.agree(shop.supply, item, 2, lambda _: _verdict(decide)).winner)
+                tuning = Tuning("a matrix product's padding", 2, ("padding", key, _options()))
+                verdict = winners.find(shop, tuning) or winners.agree(shop, tuning, lambda _: _verdict(decide))
+                return bool(verdict.winner)
     return original(key)
 
 

@@ -1,6 +1,6 @@
 """Sizes Inductor's pools of compile workers for the node, and sees that the workers know the job."""
 
-import contextlib
+import functools
 import os
 import sys
 import time
@@ -8,9 +8,10 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from .. import resources
+from .. import patch_table, resources
 from ..faults import Faults
 from ..patches import Patches
+from ..signals import suppress
 from . import workshop
 from .versions import triton_modules
 
@@ -24,7 +25,6 @@ class WorkerPools:
     """Rank 0 gets the node's CPUs. Other ranks start no workers, until they turn out to have kernels of their own."""
 
     def __init__(self, patches: Patches, faults: Faults, share: Callable[[], int]) -> None:
-        self._patches = patches
         self._faults = faults
         self._share = share
         self._own_kernels_s = 0.0
@@ -39,37 +39,46 @@ class WorkerPools:
         self._holds_start = _MODULES[0] not in sys.modules and "TORCH_WARM_POOL" not in os.environ
         if self._holds_start:
             self._holding.variable("TORCH_WARM_POOL", "0")
-        patches.on_import(_MODULES[0], self._install)
+        patches.apply(patch_table.POOL_SIZE, self._start_subprocess_pool)
+        patches.apply(patch_table.EXECUTOR_SIZE, self._start_pool)
+        patches.apply(patch_table.THREAD_POOL_SIZE, self._start_thread_pool)
+        patches.apply(patch_table.POOL_USE, lambda stock, owner: not self._is_lean() and stock(owner))
+        patches.apply(patch_table.POOL_START, lambda stock, owner: None if self._is_lean() else stock(owner))
+        patches.apply(patch_table.OWN_KERNELS, self._triton)
+        patches.on_import(_MODULES[0], self._end_hold)
 
     @property
     def variables(self) -> dict[str, tuple[str, str | None]]:
         return {"TORCH_WARM_POOL": ("0", None)} if self._holds_start else {}
 
-    def _install(self, module: ModuleType) -> None:
+    def _end_hold(self, module: ModuleType) -> None:
         self._holding.undo()
-        with self._faults.shield("sizing Inductor's worker pool", "it keeps its stock size"):
-            patches, compiler = self._patches, module.AsyncCompile
-            patches.around(compiler, "triton", self._triton)
-            if hasattr(compiler, "use_process_pool"):
-                patches.around(compiler, "use_process_pool", lambda stock, owner: not self._is_lean() and stock(owner))
-                patches.around(compiler, "warm_pool", lambda stock, owner: None if self._is_lean() else stock(owner))
-                patches.around(module.SubprocPool, "__init__", self._start_pool)
+        with self._faults.shield("starting Inductor's worker pool", "it starts at the first kernel"):
             if self._holds_start and not hasattr(module, "maybe_warm_pool") and self._rank() == 0:
-                compiler.warm_pool()
+                module.AsyncCompile.warm_pool()
 
     def _rank(self) -> int:
         shop = workshop.current()
         return shop.rank() if shop else 0
 
     def _is_lean(self) -> bool:
-        shop = workshop.current()
+        shop = workshop.sharing()
         return bool(shop and shop.peers() and shop.rank()) and not self._has_own_kernels and not _user_chose_size()
 
-    def _start_pool(self, original: Callable[..., None], pool: Any, size: int, *args: Any, **kwargs: Any) -> None:
+    def _start_pool(self, original: Callable[..., Any], size: int, *args: Any, **kwargs: Any) -> Any:
         if not _user_chose_size():
             slots = resources.compile_slots()
             size = min(size, slots, max(_SMALLEST_POOL, self._share()) if self._rank() else slots)
-        original(pool, size, *args, **kwargs)
+        return original(size, *args, **kwargs)
+
+    def _start_subprocess_pool(self, original: Callable[..., None], pool: Any, *args: Any, **kwargs: Any) -> None:
+        self._start_pool(functools.partial(original, pool), *args, **kwargs)
+
+    def _start_thread_pool(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Inductor's other thread pool runs the C++ compiler, whose work is not shared."""
+        if "triton" in kwargs.get("thread_name_prefix", ""):
+            return self._start_pool(original, *args, **kwargs)
+        return original(*args, **kwargs)
 
     def _triton(self, original: Callable[..., Any], compiler: Any, *args: Any, **kwargs: Any) -> Any:
         with self._faults.shield("selecting Inductor's ptxas", "ranks may compile a kernel twice"):
@@ -94,20 +103,24 @@ def stop_workers() -> None:
     for module in _pool_modules():
         if module._pool_set:
             module.shutdown_compile_workers()
-            module.AsyncCompile.process_pool.cache_clear()
+            _forget_pools(module, "process_pool", "thread_pool")
 
 
 def after_fork() -> None:
     """The parent's pools have no threads in the child, and work given to them would wait for ever."""
     for module in _pool_modules():
         module._pool_set.clear()
-        module.AsyncCompile.pool.cache_clear()
-        module.AsyncCompile.process_pool.cache_clear()
+        _forget_pools(module, "pool", "process_pool", "thread_pool")
+
+
+def _forget_pools(module: Any, *getters: str) -> None:
+    for name in vars(module.AsyncCompile).keys() & getters:
+        getattr(module.AsyncCompile, name).cache_clear()
 
 
 def forget_cache_folder() -> None:
     """torch 2.3 reads its variable once."""
-    with contextlib.suppress(KeyError, AttributeError):
+    with suppress(KeyError, AttributeError):
         sys.modules["torch._inductor.utils"].cache_dir.cache_clear()
 
 

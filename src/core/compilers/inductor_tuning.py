@@ -2,20 +2,24 @@
 
 import functools
 import math
+import os
+import re
 import threading
 from collections.abc import Callable
-from types import ModuleType
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
+from .. import patch_table
 from ..build import Build
 from ..faults import users_code
 from ..patches import Patches
-from . import device, winners, workshop
+from . import communication, conditions, device, winners, workshop
 from .dropouts import Dropouts
-from .winners import Timing, Verdict
+from .modes import hiding_dispatch_modes
+from .winners import Timing, Tuning, Verdict
 from .workshop import Workshop
-
-MODULES = ("torch._inductor.runtime.triton_heuristics", "torch._inductor.triton_heuristics")
 
 
 class _ThreadState(threading.local):
@@ -27,14 +31,8 @@ _thread = _ThreadState()
 
 
 def install(patches: Patches) -> None:
-    def patch(module: ModuleType) -> None:
-        if hasattr(getattr(module, "CachingAutotuner", None), "bench"):
-            patches.around(module.CachingAutotuner, "bench", _bench)
-            if hasattr(module.CachingAutotuner, "_dynamic_scale_rblock"):
-                patches.around(module.CachingAutotuner, "_dynamic_scale_rblock", _add_candidates_unless_decided)
-
-    for name in MODULES:
-        patches.on_import(name, patch)
+    patches.apply(patch_table.INDUCTOR_BENCH, _bench)
+    patches.apply(patch_table.EXTRA_CANDIDATES, _add_candidates_unless_decided)
 
 
 def _add_candidates_unless_decided(original: Callable[[Any], None], tuner: Any) -> None:
@@ -47,26 +45,42 @@ def _add_candidates_unless_decided(original: Callable[[Any], None], tuner: Any) 
 
 
 def _bench(original: Callable[..., Any], tuner: Any, launcher: Any, /, *args: Any, **kwargs: Any) -> Any:
-    shop = workshop.current()
+    shop = workshop.sharing()
     # The subclass, and the profiler, time a kernel to report on it and not to choose.
     if shop and type(tuner).__name__ == "CachingAutotuner" and not kwargs.get("with_profiler"):
         with shop.faults.shield("sharing Inductor's autotuning", "this rank tunes for itself"):
-            if launcher not in _thread.timings and not device.is_capturing():
+            if launcher not in _thread.timings and not device.is_capturing() and _is_shared(shop, tuner, args):
                 # Coordinate descent tries one new launcher at a time.
                 launchers = list(tuner.launchers) if launcher in tuner.launchers else [launcher]
                 time_one = functools.partial(_time, original, tuner, args, kwargs)
-                _thread.timings = _agree(shop, tuner, launchers, time_one)
+                _thread.timings = _agree(shop, tuner, launchers, args, time_one)
             if launcher in _thread.timings:
                 return _thread.timings.pop(launcher)
     return original(tuner, launcher, *args, **kwargs)
 
 
+def _is_shared(shop: Workshop, tuner: Any, args: tuple[Any, ...]) -> bool:
+    if getattr(tuner, "inductor_meta", {}).get("force_disable_caches"):
+        return False
+    # A generated kernel may write to symmetric memory, but only one of the user's waits for other ranks.
+    return not (tuner.custom_kernel and communication.why_known_to(shop.settings, _functions_of(tuner), args))
+
+
+def _functions_of(tuner: Any) -> list[Any]:
+    """A user's kernel and its helpers, which Inductor copies into one file. It numbers the kernel's name."""
+    name = re.sub(r"_\d+$", "", tuner.fn.__name__)
+    text = Path(tuner.filename).read_text() if tuner.filename and os.path.exists(tuner.filename) else tuner.fn.src
+    return [SimpleNamespace(__name__=name, src=text.partition("@triton.jit")[2] or text)]
+
+
 def _time(bench: Callable[..., Any], tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any], launcher: Any) -> Any:
-    with users_code():
+    with users_code(), hiding_dispatch_modes():
         return bench(tuner, launcher, *args, **kwargs)
 
 
-def _agree(shop: Workshop, tuner: Any, launchers: list[Any], time_one: Callable[[Any], Any]) -> dict[Any, Timing]:
+def _agree(
+    shop: Workshop, tuner: Any, launchers: list[Any], args: tuple[Any, ...], time_one: Callable[[Any], Any]
+) -> dict[Any, Timing]:
     def measure(build: Build) -> Verdict:
         # Inductor's timer counts a stalled host's time, and a scouting pass may have left candidates compiling.
         shop.pool.wait_until_idle(shop.supply.wait_timeout_s() / 4, build.progress)
@@ -75,12 +89,28 @@ def _agree(shop: Workshop, tuner: Any, launchers: list[Any], time_one: Callable[
             with dropouts.catching(index):
                 timings[index] = time_one(launcher)
             build.progress()
+        is_lasting = dropouts.are_lasting()
         dropouts.conclude(shop.faults, timings)
-        return Verdict.of(timings)
+        return replace(Verdict.of(timings), is_lasting=is_lasting)
 
-    # The generated file's own hash would not do, since the file holds the device index.
-    configs = [(each.config.kwargs, each.config.num_warps, each.config.num_stages) for each in launchers]
-    identity = (tuner.fn.src, tuner.triton_meta.get("signature"), tuner.size_hints, configs)
-    item = winners.item_for(tuner.fn.__name__, "inductor", *identity)
-    verdict = winners.agree(shop.supply, item, len(launchers), measure)
+    like_work = (conditions.of_arguments(args), conditions.of_environment())
+    tuning = Tuning(tuner.fn.__name__, len(launchers), _identity(tuner, launchers), like_work)
+    verdict = winners.find(shop, tuning) or winners.agree(shop, tuning, measure)
+    if not verdict.is_lasting:
+        tuner.save_cache_hook = None  # Inductor would keep the winner in its own cache.
     return {launcher: verdict.timing(index) for index, launcher in enumerate(launchers)}
+
+
+def _identity(tuner: Any, launchers: list[Any]) -> tuple[Any, ...]:
+    """All that Inductor tells its tuners apart by. The generated file's hash would not do: it has the device index."""
+    compiled_with = {name: value for name, value in tuner.triton_meta.items() if name not in ("device", "configs")}
+    grid = {name: value for name, value in getattr(tuner, "inductor_meta", {}).items() if "grid" in name}
+    # Where a launcher has its binary's name, that covers the kernel's helpers and their constants too.
+    configs = [
+        (each.config.kwargs, each.config.num_warps, each.config.num_stages, _binary_of(each)) for each in launchers
+    ]
+    return "inductor", tuner.fn.src, compiled_with, tuner.size_hints, grid, configs
+
+
+def _binary_of(launcher: Any) -> str | None:
+    return getattr(launcher, "cache_hash", None) or getattr(launcher.__globals__.get("bin"), "hash", None)

@@ -1,5 +1,6 @@
 """A kernel's IR is most of its bytes and no launch needs it, so it is left out, and rebuilt if someone reads it."""
 
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,11 @@ def is_ir(file: str) -> bool:
 
 def without_ir(files: Files) -> Files:
     return {file: data for file, data in files.items() if not is_ir(file)}
+
+
+def is_read_back() -> bool:
+    knobs = sys.modules.get("triton.knobs")
+    return bool(knobs.compilation.use_ir_loc if knobs else os.environ.get("USE_IR_LOC"))
 
 
 def can_rebuild() -> bool:

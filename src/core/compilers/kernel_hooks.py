@@ -7,33 +7,22 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from .. import patch_table
 from ..patches import Patches
-from . import first_launch, ir, late, manager
-from .explain import explain
-from .versions import triton_modules, triton_version
-
-_BUILD_FUNCTIONS = ("_build", "compile_module_from_src", "make_stub")
+from . import first_launch, ir, kernel_names, manager, torch_caches
 
 
 def install(patches: Patches) -> None:
-    """Patches what `compile` calls, not `compile`: kernels keep references to that, and workers are already in it."""
-    compiler = sys.modules["triton.compiler.compiler"]
-    patches.around(compiler.ASTSource, "hash", late.remember_source)
-    patches.around(compiler.ASTSource, "make_ir", _releasing)
-    for backend in _backends(compiler):
-        patches.around(backend, "add_stages", _add_stages)
-    for module in triton_modules():
-        for function in _BUILD_FUNCTIONS:
-            if callable(vars(module).get(function)):
-                patches.around(module, function, _releasing)
-    if ir.can_rebuild():
-        patches.around(compiler.CompiledKernel, "__init__", _with_lazy_ir)
+    patches.apply(patch_table.KERNEL_NAME, kernel_names.source_hash)
+    patches.apply(patch_table.FRONT_END, manager.releasing)
+    patches.apply(patch_table.STAGES, _add_stages)
+    patches.apply(patch_table.LAZY_IR, _with_lazy_ir)
     first_launch.install(patches)
-    if triton_version() < (3, 0):
-        # This version puts the text of a frozenset in its key, whose order differs in every process.
-        patches.set(compiler, "frozenset", tuple)
-        # And a launcher's key has tuples after a compile, but lists after a cache hit.
-        patches.around(sys.modules["triton.compiler.make_launcher"], "make_so_cache_key", _launcher_key)
+    torch_caches.install(patches, manager.users_manager)
+    # Triton 2.3 puts the text of a frozenset in its key, whose order differs in every process.
+    patches.with_targets(patch_table.ORDERED_KEY, lambda module, name: patches.set(module, name, tuple))
+    # And a launcher's key has tuples after a compile, but lists after a cache hit.
+    patches.apply(patch_table.LAUNCHER_KEY, _launcher_key)
 
 
 def select_manager(patches: Patches) -> Any:
@@ -54,26 +43,9 @@ def compiled_so_far() -> int:
     return sum(type(found) is kernel for found in gc.get_referrers(kernel))
 
 
-def _backends(compiler: Any) -> list[type]:
-    if hasattr(compiler, "CUDABackend"):
-        return [compiler.CUDABackend]
-    return [backend.compiler for backend in compiler.backends.values()]
-
-
-def _releasing(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    try:
-        return original(*args, **kwargs)
-    except BaseException as error:
-        try:
-            explain(error)  # First, so that the ranks which wait for this build are told the cause.
-        finally:
-            manager.abandon_builds(error)
-        raise
-
-
 def _add_stages(original: Callable[..., Any], backend: Any, stages: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-    result = _releasing(original, backend, stages, *args, **kwargs)
-    stages.update({name: functools.partial(_releasing, stage) for name, stage in stages.items()})
+    result = manager.releasing(original, backend, stages, *args, **kwargs)
+    stages.update({name: functools.partial(manager.releasing, stage) for name, stage in stages.items()})
     return result
 
 

@@ -4,7 +4,7 @@ import contextlib
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from ..cache.node import Entry
@@ -14,17 +14,10 @@ from .workshop import Workshop
 
 
 class _ThreadState(threading.local):
-    source: Any = None
     muted = False
 
 
 _thread = _ThreadState()
-
-
-def remember_source(original: Callable[[Any], str], source: Any) -> str:
-    """Triton hashes a source just before it asks the cache, and never shows the source to the cache itself."""
-    _thread.source = source
-    return original(source)
 
 
 @contextlib.contextmanager
@@ -37,14 +30,17 @@ def muted() -> Iterator[None]:
         _thread.muted = previous
 
 
-def note_kernel(shop: Workshop, key: str, entry: Entry | None) -> str:
+def is_generated(source: Any) -> bool:
+    return str(source.fn.__module__).startswith("torch._inductor")
+
+
+def note_kernel(shop: Workshop, key: str, source: Any, entry: Entry | None) -> str:
     """For a kernel that has no entry, gives the reason."""
-    source, _thread.source = _thread.source, None
     if source is None or _thread.muted:
         return misses.CANDIDATE if _thread.muted else ""
     with shop.faults.shield("explaining a compile", "the report leaves it out"):
         # Inductor's kernels are reported as their graph.
-        if str(source.fn.__module__).startswith("torch._inductor"):
+        if is_generated(source):
             return misses.GENERATED
         is_new, arguments = entry is None or shop.supply.is_from_this_job(entry), _arguments(source)
         note(shop, f"kernel {source.name}", arguments, is_new=is_new, speak=entry is None)

@@ -1,12 +1,12 @@
 """Says why a kernel had to be compiled, by comparing it with the last one of its name that this node compiled."""
 
-import contextlib
 import hashlib
 import json
 from pathlib import Path
 from typing import Any
 
 from ..cache.whole_file import write_whole
+from ..signals import suppress
 
 CANDIDATE = "it is an autotune candidate, and no cache had a winner"
 GENERATED = "Inductor generated it for a graph, and no cache had it"
@@ -20,10 +20,10 @@ def explain(cache_root: Path, key: str, source: Any, arguments: dict[str, str]) 
     path = cache_root.parent / ".history" / hashlib.sha256(name.encode()).hexdigest()[:32]
     now = {"triton": triton.__version__, "stack": cache_root.name, "code": source.fn.cache_key, "arguments": arguments}
     keys, cause = [], "this node had never compiled it, and neither a peer nor the archive had it"
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         before = json.loads(path.read_text())
         keys, cause = list(before["keys"]), _difference(before, now, key)
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         path.parent.mkdir(exist_ok=True)
         write_whole(path, json.dumps(now | {"keys": [*keys, key][-_REMEMBERED_KEYS:]}).encode())
     return cause

@@ -1,6 +1,5 @@
-"""Threads that compile autotune candidates. They exist only while there is work, and make no CUDA call."""
+"""Threads that compile autotune candidates. They exist only while there is work, and launch nothing."""
 
-import contextlib
 import os
 import threading
 import time
@@ -8,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
+from ..signals import suppress
 from ..tally import Tally
 
 _CLOSE_S = 30.0
@@ -77,12 +77,12 @@ class CompilePool:
 
     def _work(self) -> None:
         # The training thread, which everyone may be waiting for, goes first. `ptxas` inherits this.
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             me = threading.get_native_id()
             os.setpriority(os.PRIO_PROCESS, me, os.getpriority(os.PRIO_PROCESS, me) + _NICENESS)
         while task := self._next():
             # Whoever needs the kernel compiles it again, and meets the error on the thread that can raise it.
-            with contextlib.suppress(Exception):
+            with suppress(Exception):
                 task.run()
             with self._lock:
                 self._done(task)

@@ -3,10 +3,12 @@
 import math
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from ..build import Build
 from ..exchange.link import polls
+from ..exchange.records import State
 from ..log import log
 from . import device, timer
 from .candidates import Candidates
@@ -36,13 +38,14 @@ def run(candidates: Candidates, build: Build | None) -> Verdict:
         if build:
             build.progress()
 
-    with candidates.undoing_writes():
+    with candidates.running_alone():
         for index in _as_compiled(candidates, build, overlap=bool(timers and timers.tolerates_load)):
             time_one(index, timers.brief if timers else None)
         finalists = _finalists(timings) if timers else None
         if timers and finalists and len(finalists) > 1:
             for index in finalists:
                 time_one(index, timers.full)
+    is_lasting = dropouts.are_lasting()
     dropouts.conclude(candidates.shop.faults, timings.values())
     finalists = [index for index in finalists or () if math.isfinite(median(timings[index]))]
     verdict = Verdict.of([timings[index] for index in sorted(timings)], finalists)
@@ -51,7 +54,7 @@ def run(candidates: Candidates, build: Build | None) -> Verdict:
         *(candidates.name, len(timings), time.monotonic() - started, timing_s),
         *(median(timings[verdict.winner]), candidates.configs[verdict.winner]),
     )
-    return verdict
+    return replace(verdict, is_lasting=is_lasting)
 
 
 def _quick_timers(candidates: Candidates) -> timer.Timers | None:
@@ -73,13 +76,19 @@ def _as_compiled(candidates: Candidates, build: Build | None, *, overlap: bool) 
     pool, supply, items = candidates.shop.pool, candidates.shop.supply, candidates.items
     waiting = list(items)
     ready = [index for index in range(len(candidates.configs)) if index not in items]
+    retaken: set[int] = set()
     seen, progressed = None, time.monotonic()
     for now in polls(0.02):
-        peers = candidates.shop.peers()
-        settled = supply.settled([items[index] for index in waiting])
-        for index, is_settled in list(zip(waiting, settled, strict=True)):
-            # With no store, a neighbour's build is invisible here, and the timing waits on its lock.
-            if is_settled or not (peers or pool.holds(items[index].name)):
+        # Asked first: a task that ends in between would otherwise look as if no one had taken it.
+        is_queued = [pool.holds(items[index].name) for index in waiting]
+        states = supply.states([items[index] for index in waiting])
+        for index, queued, state in list(zip(waiting, is_queued, states, strict=True)):
+            if state is State.CLAIMED or (state is State.OPEN and queued):
+                continue
+            if state is State.OPEN and index not in retaken and candidates.shop.peers():
+                retaken.add(index)  # Its owner has let it go.
+                candidates.queue_again(index)
+            else:  # With no store, a neighbour's build is invisible here, and the timing waits on its lock.
                 waiting.remove(index)
                 ready.append(index)
         if seen != (seen := (len(waiting), pool.finished)):

@@ -3,7 +3,6 @@
 Nothing has to be recorded beforehand, so a launch that succeeds pays nothing.
 """
 
-import contextlib
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -15,6 +14,7 @@ import torch
 from ..diagnosis import toolchain
 from ..diagnosis.failure import Failure, Resources, Stage
 from ..diagnosis.findings import Finding, Level
+from ..signals import suppress
 from . import device, tools
 
 _PACKAGES = ("triton.", "torch._inductor.runtime.", "torch._inductor.triton_heuristics")
@@ -121,7 +121,7 @@ def _arch_of(target: Any) -> str | None:
 
 
 def _gpu(kernel: Any) -> tuple[str | None, Resources]:
-    with contextlib.suppress(RuntimeError):  # The context may be lost, or belong to the process that forked this one.
+    with suppress(RuntimeError):  # The context may be lost, or belong to the process that forked this one.
         driver = device.driver()
         index = driver.get_current_device()
         shared = driver.utils.get_device_properties(index)["max_shared_mem"]

@@ -1,6 +1,5 @@
 """Which outside tools the installed Triton uses."""
 
-import contextlib
 import os
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 
 from ..diagnosis import toolchain
 from ..diagnosis.findings import Finding
+from ..signals import suppress
 from .versions import triton_modules
 
 
@@ -29,7 +29,7 @@ def check_ptxas(arch: int | None) -> Finding:
 def ptxas_path(arch: int | None) -> str | None:
     for module in triton_modules():
         if find := vars(module).get("get_ptxas") or vars(module).get("path_to_ptxas"):
-            with contextlib.suppress(RuntimeError, OSError):  # Triton found none.
+            with suppress(RuntimeError, OSError):  # Triton found none.
                 return _path_of(find, arch or 80)
     return None
 

@@ -11,6 +11,9 @@ import sysconfig
 from pathlib import Path
 from typing import Any
 
+from ..patch_table import KERNEL_NAME, version_of
+from ..patch_targets import Namespace, owner_of
+
 OLDEST_TRITON = (2, 3)
 CACHE_VARIABLE = "TRITON_CACHE_DIR"
 MANAGER_VARIABLE = "TRITON_CACHE_MANAGER"
@@ -25,9 +28,7 @@ def triton_installed() -> bool:
 
 
 def triton_version() -> tuple[int, ...]:
-    import triton
-
-    return tuple(map(int, re.findall(r"\d+", triton.__version__)[:2]))
+    return version_of(importlib.import_module("triton").__name__)
 
 
 def why_unsupported() -> str | None:
@@ -43,12 +44,10 @@ def why_unsupported() -> str | None:
         for name in names:
             if not hasattr(sys.modules.get(module), name):
                 return f"Triton {triton.__version__} has no {module}.{name}"
+    for target in KERNEL_NAME.targets:
+        if not owner_of(target, sys.modules[target.module]):
+            return f"Triton {triton.__version__} has no {target.path.replace(':', '.')}"
     return None
-
-
-class _Globals:
-    def __init__(self, namespace: dict[str, Any]) -> None:
-        self.__dict__ = namespace
 
 
 def triton_modules() -> list[Any]:
@@ -58,7 +57,7 @@ def triton_modules() -> list[Any]:
     for backend in getattr(sys.modules.get("triton.backends"), "backends", {}).values():
         for method in (backend.compiler.__init__, backend.driver.__init__):
             if id(namespace := getattr(method, "__globals__", {})) not in known:
-                modules.append(_Globals(namespace))
+                modules.append(Namespace(namespace))
     return modules
 
 

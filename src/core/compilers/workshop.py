@@ -16,9 +16,9 @@ from ..handoff import Handoff
 from ..patches import Patches
 from ..phases import Phases
 from ..settings import Settings
-from ..supply import Supply
+from ..supply import JobSupply, Supply
 from ..tally import Tally
-from . import ir
+from . import ir, torch_caches
 from .pool import CompilePool
 from .versions import MANAGER_VARIABLE, stack_id
 
@@ -62,8 +62,19 @@ class Workshop:
             usage=Usage(Path(handoff.root).parent, Path(handoff.run)),
             has_other_writers=self.users_manager is not None,
         )
+        self.agreements = JobSupply(
+            Path(handoff.run, "agreements"),
+            Path(handoff.run),
+            tally=tally,
+            faults=faults,
+            peers=peers,
+            wait_timeout_s=wait_timeout_s,
+            for_peers=dict,
+            since=handoff.since,
+        )
         self.pool = CompilePool(threads, tally)
         self.provisional: list[Callable[[], None]] | None = None  # While scouting: how to take each choice back.
+        self.scouted_configs: dict[tuple[Any, str], Any] = {}  # By tuner and key: what pruning gave while scouting.
         self.history: dict[str, dict[str, str]] = {}
 
 
@@ -85,8 +96,14 @@ def current() -> Workshop | None:
                 if not (_workers_hooks or _hooks_are_inherited):
                     from . import kernel_hooks
 
-                    kernel_hooks.install(_workers_hooks := Patches())
+                    kernel_hooks.install(_workers_hooks := Patches(quiet=True))
     return _current
+
+
+def sharing() -> Workshop | None:
+    """The workshop, unless torch has taken Triton's cache over. All is then done as on stock."""
+    shop = current()
+    return None if shop is None or torch_caches.has_taken_over(str(shop.supply.cache.root)) else shop
 
 
 def use(workshop: Workshop | None) -> None:
@@ -115,7 +132,9 @@ def _for_worker(handoff: Handoff, faults: Faults) -> Workshop:
             for stale in connected.values():
                 stale.link.close()
             connected.clear()
-            connected[key] = worker_pass.connect(handoff.stack, settings.leader_grace_s, settings.store_bytes)
+            connected[key] = worker_pass.connect(
+                handoff.stack, settings.leader_grace_s, settings.store_bytes, Path(handoff.run)
+            )
             atexit.register(connected[key].link.close)
         return None if connected[key].link.lost else connected[key]
 

@@ -4,12 +4,13 @@ import multiprocessing
 import platform
 import socket
 from collections.abc import Callable
-from importlib import metadata
 from typing import TypeVar
 
+from .. import patch_targets
 from ..compilers import versions
 from ..log import describe
 from ..settings import Settings
+from ..version import own_version
 from . import folders, hardware, stack, toolchain
 from .findings import Checkup, Finding, Level, ok, problem, warning
 
@@ -26,10 +27,11 @@ def examine(settings: Settings, rank: int, timeout_s: float) -> Checkup:
         survey = hardware.Survey()
     else:
         findings += hardware.check(survey)
-    facts = stack.versions() | {"compile-once": metadata.version("compile-once")}
+    facts = stack.versions() | {"compile-once": own_version()}
     facts |= {"libc": " ".join(platform.libc_ver()), "GPUs": survey.summary()}
     if has_triton:
         findings += _check_tools(survey, facts)
+    findings += _check_patches(timeout_s)
     caches, usable = folders.check_caches(settings, with_triton=has_triton)
     findings += [*caches, *folders.check_other_caches(), *folders.check_shared_memory()]
     if has_triton and usable:
@@ -55,6 +57,15 @@ def _check_triton() -> list[Finding]:
         when = "any compile" if versions.triton_version() < (3, 2) else "a failed compile"
         return [warning("fork", f"with this Triton, a worker that is forked after {when} can crash or hang", cure)]
     return [ok("fork", "this Triton has no known fork hazard")]
+
+
+def _check_patches(timeout_s: float) -> list[Finding]:
+    lost = _in_child(lambda: [patch_targets.describe_missing(*each) for each in patch_targets.all_missing()], timeout_s)
+    if isinstance(lost, str):
+        return [warning("patches", f"importing what is patched {lost}", "Reinstall the package that failed.")]
+    return [warning("patches", text, patch_targets.CURE) for text in lost] or [
+        ok("patches", "the installed versions have all that compile-once patches")
+    ]
 
 
 def _check_tools(survey: hardware.Survey, facts: dict[str, str]) -> list[Finding]:

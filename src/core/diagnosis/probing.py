@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
+from .. import patch_table
 from ..errors import CompileOnceError
 from ..patches import Patches
+from ..signals import raise_if_from_signal
 from ..tensors import tensors_in
 from ..warmup.hazards import why_unsafe
 from ..warmup.rehearsal import Rehearsal
@@ -34,12 +36,13 @@ def try_out(forward: Callable[[], object], rehearsal: Rehearsal) -> Exception | 
         try:
             with Patches() as patches:
                 passes: list[None] = []
-                patches.around(torch.autograd, "backward", functools.partial(_keeping_gradients, patches, passes))
+                patches.apply(patch_table.PROBE_BACKWARD, functools.partial(_keeping_gradients, patches, passes))
                 result = forward()
                 if not passes:
                     _backward(result)
             _synchronize()  # A fault on the GPU is reported by a later call.
         except Exception as error:
+            raise_if_from_signal(error)
             errors.append(error)
 
     try:

@@ -1,15 +1,16 @@
 """The versions of what lies under a kernel, read without starting CUDA."""
 
-import contextlib
 import ctypes
 import platform
 import re
 import sys
 from pathlib import Path
 
+from ..signals import suppress
+
 
 def driver_release() -> str | None:
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         if found := re.search(r"\b\d{3,}\.[\d.]+", Path("/proc/driver/nvidia/version").read_text()):
             return found.group()
     return None
@@ -18,7 +19,7 @@ def driver_release() -> str | None:
 def drivers_cuda() -> str | None:
     """The newest CUDA that NVIDIA's driver supports."""
     number = ctypes.c_int(0)
-    with contextlib.suppress(OSError, AttributeError):
+    with suppress(OSError, AttributeError):
         ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(number))
     return f"{number.value // 1000}.{number.value % 1000 // 10}" if number.value else None
 

@@ -10,6 +10,7 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
+from ..signals import raise_if_from_signal
 from .findings import Finding, ok, problem
 
 TOOL_TIMEOUT_S = 30.0
@@ -103,5 +104,6 @@ def _run(*command: str) -> tuple[int, str]:
     try:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=TOOL_TIMEOUT_S)
     except (OSError, subprocess.TimeoutExpired) as error:
+        raise_if_from_signal(error)
         return 1, str(error)
     return done.returncode, done.stdout + done.stderr

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from ..log import log, printable
-from . import blobs, shelves
+from . import blobs, processes, shelves
 from .budget import Budget, Roll
 from .link import Keys, Link
 from .offers import Offers
@@ -53,7 +53,9 @@ class Claims:
         own_node: Record,
         patience: Patience,
         store_bytes: int = DEFAULT_STORE_BYTES,
+        note_claim: Callable[[str], None] = lambda name: None,
     ) -> None:
+        self._note_claim = note_claim
         self.link = link
         self.attempt = attempt
         self.lists = shelves.Lists(f"{attempt}/lists/{stack}")
@@ -112,10 +114,11 @@ class Claims:
             names += [key.removeprefix(self._key("")) for key in keys if key.startswith(self._key(""))]
         return names
 
-    def under_way(self, names: Sequence[str]) -> list[bool]:
-        """For each entry, whether it is still to be built."""
+    def states(self, names: Sequence[str]) -> list[State]:
+        """A claim that is not worth waiting for is given as `FAILED`."""
         records = self.link.call(lambda keys: [self._look(keys, name)[1] for name in names])
-        return [record.state in (State.OPEN, State.CLAIMED) and record.rank not in self._suspects for record in records]
+        is_overdue = (record.state is State.CLAIMED and record.rank in self._suspects for record in records)
+        return [State.FAILED if overdue else record.state for record, overdue in zip(records, is_overdue, strict=True)]
 
     def publish(self, name: str, data: bytes) -> Record:
         """Publish a result. Gives the publication that stands, which is another's if that came first."""
@@ -152,6 +155,10 @@ class Claims:
             self._amend(lease, Record(State.FAILED, self._rank, self.attempt, note=error) if error else Record())
             lease.record = None
 
+    def release_if_orphaned(self, name: str) -> None:
+        """Release a claim whose process has ended on this host."""
+        self.link.call(partial(self._look, name=name))
+
     def offer(self, name: str, written_at: float = 0.0) -> None:
         """Say that this node has an entry, and upload it if a peer is building it. Does not wait."""
         # What reached the node after we joined came through the store, unless another job shares the cache.
@@ -177,6 +184,7 @@ class Claims:
         arrived = arrived or (lambda: False)
         started = progressed = time.monotonic()
         seen, noticed, has_waited, requests, skips = None, False, False, 0, 0
+        was_begun = False  # Rank 0 has had its chance at a build that was begun and given up.
         for now in self.link.polls(arrived):
             if arrived():
                 return None
@@ -188,7 +196,8 @@ class Claims:
                 seen, progressed = text, now
             if record.state is State.DONE:
                 self._suspects.discard(record.rank)
-                self._patience.leader_serves |= record.rank == 0
+                if record.rank == 0 != self._rank:
+                    self._patience.leader_has_served()
                 return record
             if record.state is State.OFFERED:
                 # In a store that is far too small, each answer may be let go before we see it.
@@ -203,13 +212,14 @@ class Claims:
                 return Lease(name, None)
             elif record.state is State.CLAIMED:
                 has_waited = True
+                was_begun |= record.number != UPLOADING
                 if self._patience.is_overdue(record.rank, self._rank, label, now - progressed):
                     lease = self._claim(name, text) if before_claim else None
                     return Lease(name, lease.record if lease else None, overdue=True)
                 if now - started > NOTICE_S and not noticed:
                     noticed = True
                     self._give_notice(name, label, record, now - started)
-            elif before_claim and not (self._rank and self._patience.defers_to_leader(now - started)):
+            elif before_claim and (was_begun or not (self._rank and self._patience.defers_to_leader(now - started))):
                 before_claim()
                 if lease := self._claim(name, text):
                     return lease
@@ -218,6 +228,8 @@ class Claims:
     def _look(self, keys: Keys, name: str) -> tuple[str, Record]:
         text = keys.peek(self._key(name))
         record = Record.parse(text, self.attempt)
+        if record.state is State.CLAIMED and processes.has_ended(record.note):
+            record = Record.parse(text := keys.swap(self._key(name), text, _RELEASED), self.attempt)
         # The node's own entry is missing or damaged, or the caller would not be here.
         excluded = self._suspects | {self._own_node.token}
         if record.state is State.OPEN and text != _RELEASED:
@@ -254,8 +266,13 @@ class Claims:
         return record
 
     def _claim(self, name: str, text: str, number: int = 0) -> Lease | None:
-        record = Record(State.CLAIMED, self._rank, self.attempt, uuid.uuid4().hex, number)
-        standing = self.link.call(partial(self._change, key=self._key(name), old=text, new=str(record)))
+        record = Record(State.CLAIMED, self._rank, self.attempt, uuid.uuid4().hex, number, processes.own_id())
+        self._note_claim(name)
+        try:
+            standing = self.link.call(partial(self._change, key=self._key(name), old=text, new=str(record)))
+        except BaseException:  # A signal ends only our wait for the answer. The claim is still made.
+            self.release(Lease(name, record))
+            raise
         return Lease(name, record, renewed_at=time.monotonic()) if standing == str(record) else None
 
     def _amend(self, lease: Lease, record: Record) -> None:

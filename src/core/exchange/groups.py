@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, NamedTuple
 
+from .. import patch_table
 from ..log import log
 from ..patches import Patches
+from ..signals import suppress
 from .link import Seat
 
 _C10D = "torch.distributed.distributed_c10d"
@@ -17,8 +19,9 @@ _GLOO_STRETCHES_SINCE = "2.9"  # torch compares its version as a version, not as
 
 def guess_rank() -> int:
     """For use before there is a process group. Lightning's launcher sets only the last two."""
-    numbers = [int(text) for name in ("RANK", "SLURM_PROCID", "LOCAL_RANK", "NODE_RANK") if (text := _digits(name))]
-    return max(numbers, default=0)
+    # Under srun, torchrun's rank 0 can be on any of Slurm's nodes.
+    names = ("RANK", "LOCAL_RANK") if _digits("RANK") else ("SLURM_PROCID", "LOCAL_RANK", "NODE_RANK")
+    return max((int(text) for name in names if (text := _digits(name))), default=0)
 
 
 def launcher_seat() -> Seat | None:
@@ -61,7 +64,7 @@ def watch(patches: Patches, *, on_init: Callable[[], None], on_destroy: Callable
     import torch.distributed
 
     if torch.distributed.is_available():
-        patches.around(sys.modules[_C10D], "_update_default_pg", update)
+        patches.apply(patch_table.PROCESS_GROUP, update)
 
 
 class _Timeout(NamedTuple):
@@ -114,7 +117,7 @@ class Timeouts:
         if (before_s := timeout.read()) >= seconds - 0.001:  # torch keeps whole milliseconds.
             return True
         if timeout.write:
-            with contextlib.suppress(RuntimeError):
+            with suppress(RuntimeError):
                 timeout.write(timedelta(seconds=seconds))
         if (after_s := timeout.read()) != before_s:
             self._stretched[timeout.key] = _Stretch(before_s, after_s)
@@ -146,7 +149,7 @@ def _of_backends() -> Iterator[tuple[str, _Timeout | None]]:
         backends = {}
         for device in group._device_types:
             # A group of another package may list a device that it has no backend for, or have no backend at all.
-            with contextlib.suppress(RuntimeError):
+            with suppress(RuntimeError):
                 backends[f"{id(group)}/{device}"] = group._get_backend(device)
         for key, backend in backends.items():
             yield str(name), _of_backend(key, backend)

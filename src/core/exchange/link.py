@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from ..errors import StoreLostError
 from ..log import describe
+from ..signals import raise_if_from_signal
 from . import wire
 
 PROTOCOL = 1
@@ -42,15 +43,26 @@ class Seat:
 class Keys:
     """The store's operations under our prefix. Each is one round trip, and can block if the server is frozen."""
 
-    def __init__(self, seat: Seat, timeout_s: float) -> None:
+    def __init__(self, seat: Seat, timeout_s: float, check_open: Callable[[], None] = lambda: None) -> None:
+        """`check_open` raises once the client is closed, which ends any loop over these operations."""
         import torch
         from torch._C._distributed_c10d import PrefixStore, TCPStore
 
         client = TCPStore(seat.host, seat.port, timeout=timedelta(seconds=timeout_s), wait_for_workers=False)
-        self._store: Any = PrefixStore(_PREFIX, client)
-        self._compare_set: Callable[[str, str, str], bytes] = self._store.compare_set
+        self._check_open = check_open
+        self._client: Any = PrefixStore(_PREFIX, client)
+        self._send_compare_set: Callable[[str, str, str], bytes] = self._client.compare_set
         if torch.__version__ < "2.5":  # torch compares its version as a version, not as text.
-            self._compare_set = wire.CompareSet(seat.host, seat.port, _PREFIX, timeout_s)
+            self._send_compare_set = wire.CompareSet(seat.host, seat.port, _PREFIX, timeout_s)
+
+    @property
+    def _store(self) -> Any:
+        self._check_open()
+        return self._client
+
+    def _compare_set(self, key: str, old: str, new: str) -> bytes:
+        self._check_open()
+        return self._send_compare_set(key, old, new)
 
     def peek(self, key: str) -> str:
         """The value, or "" for a key that is not set. `get` would block on that."""
@@ -59,7 +71,8 @@ class Keys:
     def swap(self, key: str, old: str, new: str) -> str:
         """Replace `old` by `new` atomically, where "" stands for not set. Returns the value afterwards."""
         value: str = self._compare_set(key, old, new).decode(errors="replace")
-        return "" if value == _ABSENT else value
+        # For a key that is not set, the store answers with `old`, as if that were still its value.
+        return "" if value == _ABSENT or value == old != new else value
 
     def add(self, key: str, amount: int) -> int:
         return int(self._store.add(key, amount))
@@ -117,7 +130,8 @@ class Link:
         if future.done() or not self.lost:
             try:
                 return future.result(self.timeout_s)
-            except FutureTimeoutError:
+            except FutureTimeoutError as error:
+                raise_if_from_signal(error)
                 self.lost = f"has not answered for {self.timeout_s:g} s"
         raise self._error()
 
@@ -141,8 +155,14 @@ class Link:
     def close(self) -> None:
         """Finish what is queued, and disconnect."""
         self._calls.put(None)
-        self._thread.join(0.1 if self.lost else self.timeout_s)
-        self.lost = self.lost or "was left"
+        try:
+            self._thread.join(0.1 if self.lost else self.timeout_s)
+        finally:
+            self.lost = self.lost or "was left"
+
+    def _check_open(self) -> None:
+        if self.lost:
+            raise self._error()
 
     def _error(self) -> StoreLostError:
         return StoreLostError(f"The job's store at {self.seat.host}:{self.seat.port} {self.lost}")
@@ -152,9 +172,8 @@ class Link:
         while call := self._calls.get():
             action, future = call
             try:
-                if self.lost:
-                    raise self._error()
-                keys = keys or Keys(self.seat, self.timeout_s)
+                self._check_open()
+                keys = keys or Keys(self.seat, self.timeout_s, self._check_open)
                 future.set_result(action(keys))
             except (RuntimeError, OSError) as error:  # torch reports every network failure as one of these
                 self.lost = self.lost or f"is gone ({describe(error)})"

@@ -29,7 +29,9 @@ class Record:
     attempt: int = -1
     token: str = ""  # CLAIMED: the lease. OFFERED, and CLAIMED by request: the mailbox. DONE: the payload's digest.
     number: int = 0  # CLAIMED: a count of progress, or UPLOADING. DONE: the payload's size.
-    note: str = ""  # FAILED: the error. Otherwise a nonce, by which a writer knows its own change.
+    note: str = (
+        ""  # FAILED: the error. A lease: its process. Otherwise a nonce, by which a writer knows its own change.
+    )
 
     def __str__(self) -> str:
         return json.dumps(astuple(self))

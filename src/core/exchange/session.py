@@ -5,13 +5,15 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+from . import worker_claims
 from .attempt import sign_in
 from .blobs import CHUNK_BYTES
 from .claims import DEFAULT_STORE_BYTES, Claims
 from .link import Keys, Link, Seat, polls
-from .patience import Patience
+from .patience import GRACE, Grace, Patience
 from .records import Record
 from .shelves import Mailbox
 
@@ -37,14 +39,16 @@ class Pass:
         fields = json.loads(text)
         return cls(**fields | {"seat": Seat(**fields["seat"])})
 
-    def connect(self, stack: str, grace_s: float, store_bytes: int) -> Claims:
+    def connect(self, stack: str, grace_s: float, store_bytes: int, run: Path | None = None) -> Claims:
+        """`run` is the rank's folder, in which it shares its grace with its workers and reads their claims."""
         return Claims(
             open_link(self.seat, self.wait_timeout_s),
             attempt=self.attempt,
             stack=stack,
             own_node=Record.parse(self.node, self.attempt),
-            patience=Patience(grace_s, lambda: self.wait_timeout_s),
+            patience=Patience(grace_s, lambda: self.wait_timeout_s, Grace(run / GRACE if run else None)),
             store_bytes=store_bytes,
+            note_claim=lambda name: worker_claims.note(run, name) if run else None,
         )
 
 

@@ -1,12 +1,12 @@
 """How a warm node serves cold ones: it lists what it has, and uploads an entry when it is asked to."""
 
-import contextlib
 import hashlib
 import threading
 import uuid
 from collections.abc import Callable, Collection, Sequence
 
 from ..errors import StoreLostError
+from ..signals import suppress
 from .link import Keys, Link
 from .records import Record, State
 
@@ -66,14 +66,14 @@ class Mailbox:
         """Answer what has been asked so far, and turn later requests away."""
         if self._thread is None:
             return
-        with contextlib.suppress(StoreLostError):
+        with suppress(StoreLostError):
             self._link.call(lambda keys: keys.set(f"mail/{self.offer.token}/closed", "1"))
             self._link.call(lambda keys: _post(keys, self.offer.token, _STOP))
         self._thread.join(0.1 if self._link.lost else self._link.timeout_s)
 
     def _answer(self, serve: Callable[[str], None]) -> None:
         # If the store goes, the rank's own link finds that out and reports it.
-        with contextlib.suppress(RuntimeError, OSError):
+        with suppress(RuntimeError, OSError):
             keys = Keys(self._link.seat, self._link.timeout_s)
             number = 1
             while (name := keys.await_value(key := f"mail/{self.offer.token}/{number}")) != _STOP:

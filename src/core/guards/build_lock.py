@@ -4,7 +4,6 @@ A dead builder's lock is taken over in place, never removed, since whoever waits
 is gone. Only proof counts as death. Silence does not, because a frozen builder may wake.
 """
 
-import contextlib
 import enum
 import fcntl
 import os
@@ -16,6 +15,7 @@ from pathlib import Path
 import psutil
 
 from ..cache.placement import file_system
+from ..signals import suppress
 
 NAME = "lock"
 TOUCH_S = 10.0
@@ -74,13 +74,13 @@ class BuildLock:
             if self._is_at_path(descriptor):
                 self.path.unlink()
         finally:
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 os.close(descriptor)
 
     def _hold(self, descriptor: int) -> None:
         self._descriptor = descriptor
         self._toucher.start()
-        with contextlib.suppress(OSError):  # An unsigned lock is as good as stock's.
+        with suppress(OSError):  # An unsigned lock is as good as stock's.
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             os.ftruncate(descriptor, 0)
             os.pwrite(descriptor, _signature(descriptor), 0)
@@ -88,7 +88,7 @@ class BuildLock:
     def _touch(self) -> None:
         """One source can take many minutes to compile, with no other sign of life for a waiter on another node."""
         while not self._released.wait(TOUCH_S):
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 os.utime(self.path)
 
     def _judge(self, descriptor: int) -> Builder:
@@ -123,7 +123,7 @@ def _signature(descriptor: int) -> bytes:
 
 def _serves_nfs() -> bool:
     """The files that its clients have open are not open here."""
-    with contextlib.suppress(OSError, ValueError):
+    with suppress(OSError, ValueError):
         return int(Path("/proc/fs/nfsd/threads").read_text()) > 0
     return False
 
@@ -132,7 +132,7 @@ def _tools_run_in(folder: Path) -> bool:
     """ninja and its compilers outlive a builder that is killed alone, as for want of memory."""
     real = os.path.realpath(folder)
     for pid in psutil.pids():
-        with contextlib.suppress(psutil.Error):
+        with suppress(psutil.Error):
             process = psutil.Process(pid)
             if _TOOLS.fullmatch(process.name()) and process.cwd() == real:
                 return True

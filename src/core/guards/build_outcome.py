@@ -3,7 +3,6 @@
 Whatever cannot be read or written here counts as no news, and the waiter then runs the build itself.
 """
 
-import contextlib
 import hashlib
 import json
 import os
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..cache.whole_file import write_whole
+from ..signals import suppress
 
 NAME = ".compile-once-outcome"
 
@@ -26,12 +26,12 @@ class Outcome:
     token: str = field(default_factory=lambda: uuid.uuid4().hex)  # Tells two builds of one request apart.
 
     def write(self, folder: Path) -> None:
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             write_whole(folder / NAME, json.dumps(asdict(self)).encode())
 
     @classmethod
     def read(cls, folder: Path) -> "Outcome | None":
-        with contextlib.suppress(OSError, ValueError, TypeError):
+        with suppress(OSError, ValueError, TypeError):
             return cls(**json.loads((folder / NAME).read_bytes()))
         return None
 
@@ -40,6 +40,6 @@ def request_of(arguments: Mapping[str, Any], last_version: int | None) -> str:
     """Equal for calls of `_jit_compile` that build the same library."""
     digest = hashlib.sha256(repr(({**arguments, "verbose": None}, last_version)).encode())
     for source in arguments["sources"]:
-        with contextlib.suppress(OSError):  # torch raises this itself.
+        with suppress(OSError):  # torch raises this itself.
             digest.update(Path(source).read_bytes())
     return digest.hexdigest()

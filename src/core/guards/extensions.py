@@ -5,7 +5,6 @@ that is proven dead is replaced. One that is merely silent is left alone, and th
 A waiter loads the library only if it knows that the build succeeded.
 """
 
-import contextlib
 import contextvars
 import hashlib
 import inspect
@@ -15,14 +14,15 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
+from .. import patch_table
 from ..cache.jit_caches import EXTENSIONS
 from ..cache.placement import local_folder
 from ..faults import Faults, users_code
 from ..log import log
 from ..patches import Patches
+from ..signals import suppress
 from .build_lock import NAME, Builder, BuildLock
 from .build_outcome import Outcome, request_of
 
@@ -33,16 +33,9 @@ _turn: contextvars.ContextVar["_Turn | None"] = contextvars.ContextVar("turn", d
 
 
 def install(patches: Patches, faults: Faults) -> None:
-    def patch(module: ModuleType) -> None:
-        if not hasattr(module, "FileBaton"):  # Later versions take a lock that ends with its process.
-            return
-        with faults.shield("guarding the builds of extensions", "a killed build's lock can block later ones"):
-            if "build_directory" not in inspect.signature(module._jit_compile).parameters:
-                raise LookupError("cpp_extension._jit_compile takes no build_directory")
-            patches.around(module, "FileBaton", _baton)
-            patches.around(module, "_jit_compile", _Guard(faults).build)
-
-    patches.on_import("torch.utils.cpp_extension", patch)
+    """From torch 2.14 the lock ends with its process, and waiters get a failed build's error, so nothing is patched."""
+    patches.apply(patch_table.EXTENSION_LOCK, _baton)
+    patches.apply(patch_table.EXTENSION_BUILD, _Guard(faults).build)
 
 
 def stale_locks() -> list[Path]:
@@ -169,9 +162,9 @@ def _versioner() -> Any:
 
 def _last_change(folder: Path) -> float:
     times = [0.0]
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         for path in folder.iterdir():
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 times.append(path.stat().st_mtime)
     return max(times)
 

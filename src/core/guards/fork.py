@@ -8,11 +8,11 @@ across the fork itself, since it could otherwise run in the child before the fre
 import functools
 import gc
 import os
-import subprocess
 import threading
 from collections.abc import Callable
 from typing import Any
 
+from .. import patch_table
 from ..patches import Patches
 
 SPAWN_WAIT_S = 2.0
@@ -76,7 +76,7 @@ def arm(patches: Patches, in_child: Callable[[], None]) -> None:
     _register()
     _armed = guard = _Guard(in_child)
     patches.on_undo(_disarm)
-    patches.around(subprocess.Popen, "__init__", guard.spawn)
+    patches.apply(patch_table.SUBPROCESS, guard.spawn)
 
 
 def _disarm() -> None:

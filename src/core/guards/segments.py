@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 
+from ..signals import suppress
+
 SHM = Path("/dev/shm")
 _NAME = re.compile(
     r"(\d{6,})_(locals|barrier|next_epoch|cache_usage|shard_states|shard_access_times|resume|epoch_shape|epoch_data)"
@@ -46,7 +48,7 @@ def by_prefix() -> dict[int, list[Path]]:
 def survey() -> list[Dataset]:
     datasets = []
     for prefix, paths in sorted(by_prefix().items()):
-        with contextlib.suppress(FileNotFoundError):  # Its job has just ended.
+        with suppress(FileNotFoundError):  # Its job has just ended.
             datasets.append(Dataset(prefix, sorted(paths), sum(path.lstat().st_size for path in paths), _use_of(paths)))
     return datasets
 
@@ -67,7 +69,7 @@ def remove_unused() -> list[Path]:
     """A dataset's segments go together, and only if all are this user's and no process has any open or mapped."""
     removed = []
     for paths in by_prefix().values():
-        with contextlib.suppress(OSError), contextlib.ExitStack() as leases:
+        with suppress(OSError), contextlib.ExitStack() as leases:
             for path in paths:
                 leases.enter_context(_sole_use(path))
             for path in paths:

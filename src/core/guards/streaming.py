@@ -15,9 +15,11 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from .. import patch_table
 from ..exchange import groups
 from ..faults import Faults
 from ..log import log
+from ..patch_targets import warn_of_missing
 from ..patches import Patches
 from ..report import plural
 from . import segments
@@ -28,18 +30,14 @@ _NEEDS = ("SharedMemory", "SHM_TO_CLEAN", "_check_self", "_check_and_find_retryi
 
 
 def install(patches: Patches, faults: Faults) -> None:
-    def patch_dataset(module: ModuleType) -> None:
-        if hasattr(module, "get_shm_prefix") and all(hasattr(sys.modules.get(_PREFIXES), name) for name in _NEEDS):
-            patches.around(module, "get_shm_prefix", functools.partial(_get_prefix, faults))
+    def patch_dataset(module: ModuleType, name: str) -> None:
+        if lacking := [each for each in _NEEDS if not hasattr(sys.modules.get(_PREFIXES), each)]:
+            warn_of_missing(patch_table.STREAMING_PREFIX, patch_table.Target(f"{_PREFIXES}:{lacking[0]}"))
         else:
-            log.warning("this version of mosaicml-streaming is not recognised, so its shared memory is not guarded")
+            patches.around(module, name, functools.partial(_get_prefix, faults))
 
-    def patch_util(module: ModuleType) -> None:
-        if hasattr(module, "get_local_rank"):
-            patches.around(module, "get_local_rank", functools.partial(_divert_cleaning, faults))
-
-    patches.on_import("streaming.base.dataset", patch_dataset)
-    patches.on_import("streaming.base.util", patch_util)
+    patches.with_targets(patch_table.STREAMING_PREFIX, patch_dataset)
+    patches.apply(patch_table.STREAMING_CLEANING, functools.partial(_divert_cleaning, faults))
 
 
 def _divert_cleaning(faults: Faults, local_rank: Callable[[], int]) -> int:

@@ -10,6 +10,7 @@ from torch import nn
 from ..errors import CompileOnceError
 from ..exchange.vote import Voter
 from ..log import describe, log
+from ..signals import raise_if_from_signal
 from .agreement import Agreement
 from .hazards import holds_collectives, why_unsafe
 from .rehearsal import Rehearsal
@@ -36,6 +37,7 @@ class WarmUp:
             try:
                 return self._make_passes(voter, rehearsal, scouting, has_peers=len(ranks) > 1)
             except Exception as error:
+                raise_if_from_signal(error)
                 if self.phase is None or not agreement.may_give_up():
                     raise
                 # If the fault is the step's own, the real step raises it, where the trainer expects it.

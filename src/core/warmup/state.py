@@ -14,6 +14,7 @@ from torch import nn
 
 from .. import resources
 from ..log import log
+from ..signals import suppress
 from ..tensors import memory_of
 
 _MAX_DEPTH = 4
@@ -90,7 +91,7 @@ class _Saver:
             self._seen[id(parameter)] = parameter
             if (memory := memory_of(parameter)) is None:
                 continue
-            if (room := room - len(memory)) < 0:
+            if (room := room - memory.numel()) < 0:
                 self._on_exit(_check_unwritten, parameter, parameters[parameter], parameter._version)
                 continue
             alias = parameter.detach()
@@ -182,7 +183,7 @@ def _restore_values(tensor: torch.Tensor, before: torch.Tensor) -> None:
     if tensor.shape != before.shape:
         tensor.data = before.to(tensor.device, tensor.dtype, copy=True)
     elif _has_values(tensor) and not torch.equal(tensor.detach().cpu(), before.to(tensor.dtype)):
-        with contextlib.suppress(RuntimeError):  # An expanded tensor of NaNs looks changed, but cannot have been.
+        with suppress(RuntimeError):  # An expanded tensor of NaNs looks changed, but cannot have been.
             tensor.data.copy_(before)
 
 

@@ -1,6 +1,5 @@
 """Finds entries in the packs of one stack, and adds a job's own."""
 
-import contextlib
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from ...errors import DamagedEntryError
+from ...signals import suppress
 from ..entry import Files
 from . import catalogue as catalogue_format
 from . import pack as pack_format
@@ -58,24 +58,24 @@ class Collection:
         if len(self._uncatalogued) <= MOST_UNCATALOGUED:
             return
         marks: dict[str, list[int]] = {}
-        with contextlib.suppress(DamagedEntryError, OSError):
+        with suppress(DamagedEntryError, OSError):
             marks = self._catalogue.marks() if self._catalogue else {}
         marks = {name: of_pack for name, of_pack in marks.items() if name in self.packs}
         for name in self.packs.keys() - marks.keys():
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 if pack := self._pack(name):
                     marks[name] = list(map(catalogue_format.mark_of, pack.spans))
                     del self._open[name]
         catalogue_format.write(draft := scratch / "catalogue", self.folder, marks)
         self.storage.put(draft, f"{self.folder}/{pack_format.new_name()}{catalogue_format.SUFFIX}")
         for older in self._catalogues:
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 self.storage.remove(f"{self.folder}/{older.name}")
 
     def _retrying(self, action: Callable[[], _T]) -> _T:
         """A file may be merged into a later one, or pruned, between being listed and being read."""
         for _ in range(_TRIES - 1):
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 self._list_if_needed()
                 return action()
             self._is_listed = False
@@ -138,7 +138,7 @@ class Collection:
         self._catalogue = None
         for file in self._catalogues[:1]:
             if file.name not in self._unusable:
-                with contextlib.suppress(DamagedEntryError, PermissionError):
+                with suppress(DamagedEntryError, PermissionError):
                     self._catalogue = Catalogue(self._read(file))
         listed = set(self._catalogue.packs) if self._catalogue else set()
         self._uncatalogued = [name for name in self.packs if name not in listed and name not in self._unusable]
@@ -196,6 +196,6 @@ class Contribution:
         for superseded in absorbed:
             del self._own[superseded]
             (self._scratch / superseded).unlink()
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 self._storage.remove(f"{self._folder}/{superseded}")
         return dict.fromkeys(names, name)

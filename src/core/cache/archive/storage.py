@@ -1,6 +1,5 @@
 """The few operations that an archive needs, on a folder or on anything that fsspec can reach."""
 
-import contextlib
 import os
 import re
 import shutil
@@ -11,6 +10,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
+
+from ...signals import suppress
 
 DRAFT = ".draft"
 _STAMP = ".used"
@@ -74,10 +75,10 @@ class _Folder(Storage):
 
     def list(self, folder: str) -> list[Listed]:
         found = []
-        with contextlib.suppress(FileNotFoundError), os.scandir(self._root / folder) as listing:
+        with suppress(FileNotFoundError), os.scandir(self._root / folder) as listing:
             for item in listing:
                 # On NFS a file that another node has just removed is stale, not missing.
-                with contextlib.suppress(OSError):
+                with suppress(OSError):
                     status = item.stat(follow_symlinks=False)
                     if (is_folder := stat.S_ISDIR(status.st_mode)) or stat.S_ISREG(status.st_mode):
                         found.append(
@@ -108,19 +109,19 @@ class _Folder(Storage):
                 shutil.copyfileobj(content, file)
             draft.rename(target)
         except BaseException:
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 draft.unlink()
             raise
 
     def stamp(self, path: str) -> None:
-        with contextlib.suppress(OSError):  # It is another user's, or on a read-only mount.
+        with suppress(OSError):  # It is another user's, or on a read-only mount.
             os.utime(self._root / path)
 
     def remove(self, path: str) -> None:
         (self._root / path).unlink(missing_ok=True)
 
     def remove_folder(self, folder: str) -> None:
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             (self._root / folder).rmdir()
 
     def _trusts(self, status: os.stat_result) -> bool:
@@ -174,17 +175,17 @@ class _Url(Storage):
             self.stamp(path)
 
     def stamp(self, path: str) -> None:
-        with contextlib.suppress(PermissionError):  # Keys that may only read.
+        with suppress(PermissionError):  # Keys that may only read.
             self._files.pipe_file(f"{self._root}/{path}{_STAMP}", b"")
 
     def remove(self, path: str) -> None:
         for name in (path, path.removesuffix(DRAFT) + _STAMP):
-            with contextlib.suppress(FileNotFoundError):
+            with suppress(FileNotFoundError):
                 self._files.rm_file(f"{self._root}/{name}")
 
     def remove_folder(self, folder: str) -> None:
         if not self._files.async_impl:
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 self._files.rmdir(f"{self._root}/{folder}")
 
     def _details(self, folder: str) -> Sequence[dict[str, Any]]:

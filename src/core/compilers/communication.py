@@ -1,0 +1,62 @@
+"""Tells whether a tuner needs the other ranks while it is timed. Such a tuner is timed on every rank, as on stock."""
+
+import contextlib
+import fnmatch
+import re
+import sys
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from .. import patch_table
+from ..exchange import groups
+from ..patches import Patches
+from ..settings import Settings
+from ..tensors import tensors_in
+from .modes import BeforeEachOperation
+
+_NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "symm_mem", "_dtensor")
+_REACHES_OTHER_GPUS = re.compile(r"""\.sys[.;\s]|scope\s*=\s*["']sys|multimem\.|(nv|roc)shmem|signal_pad|symm_mem""")
+
+
+class Communicates(BaseException):
+    """Leaves the user's code just before it would start a collective that the other ranks are not in."""
+
+
+@contextlib.contextmanager
+def forbidden() -> Iterator[None]:
+    """In the block, a collective or send of this thread raises `Communicates` instead."""
+    if groups.group_rank() is None:
+        yield
+        return
+    thread = threading.get_ident()
+
+    def refuse_batch(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A batch that an exception leaves stays open, and would swallow the program's later collectives."""
+        if threading.get_ident() == thread:
+            raise Communicates
+        return original(*args, **kwargs)
+
+    with Patches() as patches, BeforeEachOperation(_refuse_collective):
+        patches.apply(patch_table.BATCHED_COLLECTIVES, refuse_batch)
+        yield
+
+
+def why_known_to(settings: Settings, functions: Sequence[Any], arguments: Iterable[Any]) -> str | None:
+    """The reason, if it shows before anything is timed. `functions` are the kernel and its helpers."""
+    if any(fnmatch.fnmatchcase(functions[0].__name__, pattern) for pattern in settings.tune_on_every_rank):
+        return "tune_on_every_rank names it"
+    if groups.group_size() == 1:
+        return None
+    for function in functions:
+        if found := _REACHES_OTHER_GPUS.search(re.sub("#.*", "", function.src)):
+            return f"its source has {found.group().strip()!r}, so it may wait for other GPUs"
+    is_symmetric = getattr(sys.modules.get("torch.distributed._symmetric_memory"), "is_symm_mem_tensor", None)
+    if is_symmetric and any(tensor.is_cuda and is_symmetric(tensor) for tensor in tensors_in(list(arguments))):
+        return "an argument is in symmetric memory"
+    return None
+
+
+def _refuse_collective(operator: Any, *_: object) -> None:
+    if getattr(operator, "namespace", None) in _NAMESPACES and "wait_tensor" not in operator.name():
+        raise Communicates

@@ -1,0 +1,295 @@
+"""Finds the constants and helper functions that shape a kernel, but that Triton leaves out of its key.
+
+Triton's key has the kernel's source, its helpers' in most cases, the text of its `constexpr` arguments, and since 3.5
+its `constexpr` globals. It lacks `module.NAME`, a helper's defaults, dtypes and functions under another name, and
+whatever an object does not show in its text. In doubt a value is counted, which can only cost a compile.
+"""
+
+import dataclasses
+import enum
+import hashlib
+import inspect
+import numbers
+import os
+import sys
+import textwrap
+import types
+import uuid
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import triton.language as tl
+
+from ..signals import suppress
+from . import references
+from .references import Reference, is_jit, module_of
+from .versions import triton_version
+
+MOST_VALUES = 20_000
+
+_PLAIN = (type(None), numbers.Number, str, bytes, range, slice, types.EllipsisType)
+# What these modules hold is settled by the versions of Triton, torch and Python, which are in every entry's place.
+_FIXED_MODULES = ("triton.language", "triton.experimental", "torch._inductor.runtime.triton_helpers")
+_USUAL_ALIASES = {"tl": "language", "gl": "language", "ttgl": "language", "tl_math": "math", "tldevice": "libdevice"}
+_THIS_RUN = uuid.uuid4().hex
+_ABSENT = object()
+
+
+def only_this_process() -> str:
+    """Stands for a value that cannot be described, so that no other process is given this one's kernel."""
+    return f"{_THIS_RUN}/{os.getpid()}"
+
+
+class Constants:
+    """All that a kernel reaches from its source and its `constexpr` arguments."""
+
+    def __init__(self, kernel: Any, arguments: Mapping[Any, Any]) -> None:
+        self.functions: list[Any] = []  # The kernel and its helpers, but for Triton's own.
+        self._hidden: set[str] = set()
+        self._links: set[str] = set()
+        self._labels: dict[tuple[int, bool], tuple[str, object]] = {}
+        self._words: set[str] = set()
+        self._holders: list[tuple[str, object, set[str]]] = []  # With the attributes that have been looked at.
+        self._visits = 0
+        self._triton = triton_version()
+        kernel.cache_key  # noqa: B018 (It has Triton record the globals that it saw.)
+        self._read_body("kernel", kernel, in_key=True)
+        for key, value in sorted(arguments.items(), key=lambda item: str(item[0])):
+            # Since Triton 3.3 the key has the hash of a function that is an argument, and before that its name.
+            self._visit(f"argument {key}", value, in_key=not is_jit(value) or self._triton >= (3, 3), is_direct=True)
+        self._read_attributes()
+
+    def digest(self) -> str:
+        """Of what Triton's key lacks. Empty if it lacks nothing."""
+        lines = sorted(self._hidden | self._links)
+        return hashlib.sha256("\n".join(lines).encode(errors="replace")).hexdigest() if self._hidden else ""
+
+    def _read_body(self, label: str, function: Any, *, in_key: bool) -> None:
+        if is_jit(function):
+            self.functions.append(function)
+        source, scope = references.parse(_source_of(function)), references.scope_of(function)
+        self._words |= source.words
+        for reference in source.references:
+            if reference.name in scope and _may_be_global(reference, scope[reference.name]):
+                self._follow(f"{label}/{reference}", function, reference, scope[reference.name], in_key=in_key)
+
+    def _follow(self, label: str, function: Any, reference: Reference, value: Any, *, in_key: bool) -> None:
+        if in_key and self._is_hashed_global(function, reference.name, value):
+            return self._visit(label, value, in_key=True)
+        if _is_library_definition(value) and not _has_usual_name(reference.name, value, function):
+            self._hidden.add(f"{label}: {reference.name} is {_name_of(value)}")
+        is_fixed = _is_library_definition(value) or value is getattr(tl, reference.name, _ABSENT)
+        for step in reference.steps:
+            if is_jit(value) or (part := _step(value, step)) is _ABSENT:
+                break
+            is_fixed = (
+                _is_fixed_module(value) if isinstance(value, types.ModuleType) else is_fixed and _is_tritons(value)
+            )
+            value = part
+        if isinstance(value, types.ModuleType):
+            is_fixed = _is_fixed_module(value)
+        # A user may have put a function of their own into one of Triton's modules.
+        if not is_fixed or (callable(value) and not _is_library(value)):
+            is_hashed = is_jit(value) and self._hashes_helper(reference)
+            is_hashed |= hasattr(value, "hash_attrs")  # An aggregate, whose methods Triton hashes.
+            self._visit(label, value, in_key=in_key and is_hashed, is_direct=True)
+        return None
+
+    def _is_hashed_global(self, function: Any, name: str, value: Any) -> bool:
+        """Triton's key has the value that the global had when the function was first hashed."""
+        if self._triton < (3, 5) or not isinstance(value, tl.constexpr):
+            return False
+        recorded = [seen for (seen_name, _), (seen, _) in function.used_global_vals.items() if seen_name == name]
+        return repr(value) in map(repr, recorded)
+
+    def _hashes_helper(self, reference: Reference) -> bool:
+        if reference.is_also_local or not all(isinstance(step, str) for step in reference.steps):
+            return False
+        if self._triton < (3, 0):
+            return reference.is_called and not reference.is_within_call
+        return self._triton >= (3, 2) or reference.is_called or reference.is_argument
+
+    def _visit(self, label: str, value: Any, *, in_key: bool, is_direct: bool = False) -> None:
+        """`in_key` says that Triton's key has the value's text, or for a function that `is_direct`, its hash."""
+        self._visits += 1
+        if self._visits > MOST_VALUES:
+            self._hidden.add(only_this_process())
+        elif isinstance(value, tl.constexpr):
+            self._visit(label, value.value, in_key=in_key)
+        elif isinstance(value, enum.Enum) and not _is_library(value):
+            self._visit(f"{label}={value.name}", value.value, in_key=False)
+        elif isinstance(value, _PLAIN):
+            self._note(label, repr(value), in_key=in_key)
+            if isinstance(value, str) and value.isidentifier():
+                self._words.add(value)
+        elif isinstance(value, types.MethodType | types.BuiltinMethodType) and not _is_library_definition(value):
+            self._visit(f"{label}.self", value.__self__, in_key=False)
+            self._visit(label, getattr(value, "__func__", value.__name__), in_key=False)
+        elif is_jit(value) and hasattr(value, "__func__"):  # A bound `constexpr_function`.
+            self._visit(f"{label}.self", value.__self__, in_key=False)
+            self._visit(label, value.__func__, in_key=in_key, is_direct=is_direct)
+        elif _is_library_definition(value) and not isinstance(value, types.ModuleType):
+            self._note(label, _name_of(value), in_key=in_key)
+        else:
+            in_key &= is_direct or not (is_jit(value) or isinstance(value, types.FunctionType))
+            first, _ = self._labels.setdefault((id(value), in_key), (label, value))
+            if first == label:
+                self._visit_parts(label, value, in_key=in_key)
+            else:
+                (self._links if in_key else self._hidden).add(f"{label} is {first}")
+
+    def _visit_parts(self, label: str, value: Any, *, in_key: bool) -> None:
+        if is_jit(value) or isinstance(value, types.FunctionType):
+            return self._visit_function(label, value, in_key=in_key and is_jit(value))
+        self._note(label, _name_of(value if isinstance(value, type | types.ModuleType) else type(value)), in_key=in_key)
+        if type(value) is getattr(tl, "tuple", None):
+            value = value.values
+        if isinstance(value, Mapping):
+            self._visit_each(label, ((repr(key), part) for key, part in value.items()), in_key=in_key)
+        elif isinstance(value, list | tuple):
+            self._visit_each(
+                label, zip(getattr(value, "_fields", range(len(value))), value, strict=True), in_key=in_key
+            )
+        elif isinstance(value, set | frozenset):
+            self._visit_each(label, enumerate(sorted(value, key=repr)), in_key=in_key)
+        elif hasattr(value, "tolist") and not isinstance(value, type):  # The text of a long array is cut short.
+            return self._visit(label, value.tolist(), in_key=False)
+        elif isinstance(value, types.ModuleType):
+            # A name that `getattr` computes is in no source.
+            constants = ((name, part) for name, part in vars(value).items() if isinstance(part, tl.constexpr))
+            self._visit_each(label, constants, in_key=False)
+            return self._holders.append((label, value, set()))
+        elif isinstance(value, type) and (methods := getattr(value, "hash_attrs", ())):
+            for index, method in enumerate(methods):
+                self._visit(f"{label}.{index}", method, in_key=in_key, is_direct=True)
+            return self._visit_each(label, getattr(value, "__aggregate_defaults__", {}).items(), in_key=False)
+        elif _is_library(value) and not isinstance(value, types.SimpleNamespace):
+            return self._note(label, only_this_process() if " at 0x" in repr(value) else repr(value), in_key=in_key)
+        elif not isinstance(value, type):
+            self._visit_fields(label, value, in_key=in_key)
+        if not _is_library(value):
+            self._holders.append((label, value, set(_fields_of(value))))
+            self._words |= {name for name in _defined_by_user(value) if name in _IMPLICIT_METHODS}
+        return None
+
+    def _visit_fields(self, label: str, value: Any, *, in_key: bool) -> None:
+        shown = {field.name for field in dataclasses.fields(value) if field.repr} if _has_plain_repr(value) else ()
+        for name in sorted(_fields_of(value)):
+            self._visit(f"{label}.{name}", getattr(value, name), in_key=in_key and name in shown)
+        if not (hasattr(value, "__dict__") or hasattr(value, "__slots__")):  # An extension's object.
+            self._note(label, only_this_process() if " at 0x" in repr(value) else repr(value), in_key=in_key)
+
+    def _visit_function(self, label: str, function: Any, *, in_key: bool) -> None:
+        try:
+            source = _source_of(function)
+            references.parse(source)
+        except (OSError, SyntaxError, AttributeError, TypeError):  # A lambda, or a function that has no file.
+            return self._note(label, only_this_process(), in_key=False)
+        self._note(label, f"{source} {getattr(function, 'noinline', None)}", in_key=in_key)
+        written = references.parse(source).literal_defaults
+        for name, parameter in inspect.signature(function.fn if is_jit(function) else function).parameters.items():
+            if parameter.default is not parameter.empty and name not in written:
+                self._visit(f"{label}({name})", parameter.default, in_key=False)
+        return self._read_body(label, function, in_key=in_key)
+
+    def _visit_each(self, label: str, parts: Iterable[tuple[object, Any]], *, in_key: bool) -> None:
+        for name, part in list(parts):
+            self._visit(f"{label}[{name}]", part, in_key=in_key)
+
+    def _read_attributes(self) -> None:
+        """A module, class or object that is handed on whole may be asked for any attribute that a source names."""
+        while unread := [(label, holder, read) for label, holder, read in self._holders if self._words - read]:
+            for label, holder, read in unread:
+                names = sorted(self._words - read)
+                read.update(names)
+                own = vars(holder) if isinstance(holder, types.ModuleType) else _defined_by_user(holder)
+                for name in filter(own.__contains__, names):
+                    if (part := _step(holder, name)) is not _ABSENT:
+                        self._visit(f"{label}.{name}", part, in_key=False)
+
+    def _note(self, label: str, text: str, *, in_key: bool) -> None:
+        if not in_key:
+            self._hidden.add(f"{label} = {text}")
+
+
+_IMPLICIT_METHODS = {
+    "__call__",
+    "__getitem__",
+    "__getattr__",
+    "__index__",
+    "__int__",
+    "__float__",
+    "__bool__",
+    "__len__",
+}
+
+
+def _source_of(function: Any) -> str:
+    return str(function.src) if is_jit(function) else textwrap.dedent(inspect.getsource(function))
+
+
+def _may_be_global(reference: Reference, value: Any) -> bool:
+    """A script often has a tensor with the name of a kernel's variable."""
+    if not reference.is_also_local or isinstance(value, tl.constexpr):
+        return True
+    return reference.is_read_first and isinstance(value, _PLAIN)
+
+
+def _step(value: Any, step: str | tuple[Any]) -> Any:
+    if isinstance(value, tl.constexpr) and step != "value":
+        value = value.value
+    with suppress(Exception):  # Triton meets the same error, if it comes to that line.
+        return getattr(value, step) if isinstance(step, str) else value[step[0]]
+    return _ABSENT
+
+
+def _fields_of(value: Any) -> list[str]:
+    if isinstance(value, type | tuple):
+        return list(getattr(value, "_fields", ()))
+    slots = [name for name, slot in _defined_by_user(value).items() if isinstance(slot, types.MemberDescriptorType)]
+    return [*getattr(value, "__dict__", ()), *(name for name in slots if hasattr(value, name))]
+
+
+def _defined_by_user(value: Any) -> dict[str, Any]:
+    kinds = (value if isinstance(value, type) else type(value)).__mro__
+    return {name: part for kind in reversed(kinds) if not _is_library(kind) for name, part in vars(kind).items()}
+
+
+def _has_plain_repr(value: Any) -> bool:
+    """Whether it is a dataclass whose text is the generated one, which shows its fields."""
+    is_generated = hasattr(type(value).__repr__, "__wrapped__") and "__str__" not in _defined_by_user(value)
+    return dataclasses.is_dataclass(value) and is_generated
+
+
+def _is_tritons(value: Any) -> bool:
+    return module_of(value).partition(".")[0] == "triton"
+
+
+def _is_library(value: Any) -> bool:
+    module = module_of(value)
+    is_generated = module.startswith("torch._inductor.runtime.compile_tasks")
+    package = module.partition(".")[0]
+    return not is_generated and (package in ("triton", "torch") or package in sys.stdlib_module_names)
+
+
+def _is_library_definition(value: Any) -> bool:
+    if isinstance(value, types.BuiltinFunctionType):
+        return value.__self__ is None or isinstance(value.__self__, types.ModuleType)
+    return (isinstance(value, type | types.FunctionType | types.ModuleType) or is_jit(value)) and _is_library(value)
+
+
+def _is_fixed_module(module: types.ModuleType) -> bool:
+    return module.__name__ in ("triton", "math") or module.__name__.startswith(_FIXED_MODULES)
+
+
+def _has_usual_name(name: str, value: Any, reader: Any) -> bool:
+    """False for `exp = libdevice.fast_expf`, or for libdevice's `exp` where `tl` has its own."""
+    if module_of(reader).startswith("torch._inductor"):
+        return True
+    if isinstance(value, types.ModuleType):
+        return value.__name__.rpartition(".")[2] == _USUAL_ALIASES.get(name, name)
+    return value is getattr(tl, name) if hasattr(tl, name) else getattr(value, "__name__", None) == name
+
+
+def _name_of(value: Any) -> str:
+    return f"{module_of(value)}.{getattr(value, '__qualname__', None) or value.__name__}"

@@ -1,0 +1,76 @@
+"""The builds that Triton has begun in this process, and not handed in.
+
+Triton never tells its cache manager that a build failed. The hooks around its stages catch most errors at once. For any
+other way out, a thread ends the build when the function that began it is no longer running.
+"""
+
+import os
+import sys
+import threading
+import traceback
+from types import FrameType
+
+from ..build import Build
+from ..items import Item
+from ..signals import suppress
+
+_CHECK_S = 0.25
+
+
+class OpenBuilds:
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self._builds: dict[Build, tuple[int, FrameType]] = {}
+        self._changed = threading.Condition()
+        self._is_watched = False
+
+    def add(self, build: Build, caller: FrameType) -> None:
+        with self._changed, suppress(RuntimeError):  # Python starts no thread while it shuts down.
+            self._builds[build] = threading.get_ident(), caller
+            if not self._is_watched:
+                threading.Thread(target=self._watch, name="compile-once-open-builds", daemon=True).start()
+                self._is_watched = True
+
+    def remove(self, build: Build) -> bool:
+        """Gives `False` if the build has been removed before."""
+        with self._changed:
+            self._changed.notify()
+            return self._builds.pop(build, None) is not None
+
+    def abandon_own(self, error: BaseException | None = None, item: Item | None = None) -> None:
+        """End the builds of the calling thread, or only that of `item`."""
+        for build, (thread, _) in self._builds.copy().items():
+            if thread == threading.get_ident() and item in (None, build.item) and self.remove(build):
+                build.abandon(error)
+
+    def _watch(self) -> None:
+        while True:
+            with self._changed:
+                if self._changed.wait_for(lambda: not self._builds, _CHECK_S):
+                    self._is_watched = False
+                    return
+            for build in self._left_behind():
+                if self.remove(build):
+                    build.abandon(RuntimeError("the build ended without a result"))
+
+    def _left_behind(self) -> list[Build]:
+        builds, tops = self._builds.copy(), sys._current_frames()
+        tops.pop(threading.get_ident(), None)  # It would keep this frame, and so all the others, in a cycle.
+        return [
+            build
+            for build, (thread, caller) in builds.items()
+            if thread not in tops or not any(frame is caller for frame, _ in traceback.walk_stack(tops[thread]))
+        ]
+
+
+_current = OpenBuilds()
+_parents: list[OpenBuilds] = []
+
+
+def current() -> OpenBuilds:
+    """A forked child starts afresh. It keeps its parent's builds, whose destructors would release their locks."""
+    global _current
+    if _current.pid != os.getpid():
+        _parents.append(_current)
+        _current = OpenBuilds()
+    return _current

@@ -1,0 +1,215 @@
+"""Every change that the library makes to another package's internals. The table in the manual is checked against it."""
+
+import re
+import sys
+from dataclasses import dataclass
+
+Version = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Target:
+    """An attribute, as `module:Class.name`, and the first and last versions of its package in which it is patched."""
+
+    path: str
+    since: Version | None = None
+    until: Version | None = None
+    is_new: bool = False  # The class or module has no such attribute: we add it, or only instances have it.
+
+    @property
+    def module(self) -> str:
+        return self.path.partition(":")[0]
+
+    @property
+    def package(self) -> str:
+        return self.module.partition(".")[0]
+
+    @property
+    def attributes(self) -> list[str]:
+        return self.path.partition(":")[2].split(".")
+
+    def applies(self) -> bool:
+        """Whether the installed version is one of these. The package must have been imported."""
+        if not (self.since or self.until):
+            return True
+        version = version_of(self.package)
+        return (self.since or version) <= version <= (self.until or version)
+
+
+class Patch:
+    """The targets that get one hook. `purpose` completes the sentence "Without it there is no ..."."""
+
+    def __init__(self, purpose: str, *targets: Target, is_temporary: bool = False) -> None:
+        self.purpose, self.targets = purpose, targets
+        self.is_temporary = is_temporary  # It is in place only during one call of ours.
+
+
+def version_of(package: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", sys.modules[package].__version__)[:2]))
+
+
+_COMPILER = "triton.compiler.compiler"
+_AUTOTUNER = "triton.runtime.autotuner:Autotuner"
+_ASYNC_COMPILE = "torch._inductor.async_compile"
+_CODECACHE = "torch._inductor.codecache"
+_AUTOGRAD_CACHE = "torch._functorch._aot_autograd.autograd_cache"
+_HEURISTICS = "torch._inductor.runtime.triton_heuristics"
+_OLD_HEURISTICS = "torch._inductor.triton_heuristics"
+_PAD_MM = "torch._inductor.fx_passes.pad_mm"
+_C10D = "torch.distributed.distributed_c10d"
+
+# Triton's compiler. `compile` itself is not patched: kernels keep references to it, and a worker is already inside it
+# when its hooks are installed.
+KERNEL_NAME = Patch("sharing of kernels", Target(f"{_COMPILER}:ASTSource.hash"))
+_FAILED_COMPILE = "note on a failed compile, for its rank and for the ranks that wait"
+FRONT_END = Patch(
+    _FAILED_COMPILE,
+    Target(f"{_COMPILER}:ASTSource.make_ir"),
+    Target("triton.experimental.gluon._runtime:GluonASTSource.make_ir", since=(3, 4)),
+)
+STAGES = Patch(
+    _FAILED_COMPILE,
+    Target("triton.backends.nvidia.compiler:CUDABackend.add_stages", since=(3, 0)),
+    Target("triton.backends.amd.compiler:HIPBackend.add_stages", since=(3, 0)),
+    Target("triton.compiler.backends.cuda:CUDABackend.add_stages", until=(2, 3)),
+)
+DRIVER_START = Patch(
+    "note on a failed start of the driver, or build of a launcher",
+    Target("triton.runtime.driver:_create_driver", since=(3, 0)),
+    Target("triton.backends.nvidia.driver:CudaUtils.__init__", since=(3, 0)),
+    Target("triton.runtime.driver:CudaUtils.__init__", until=(2, 3)),
+    Target("triton.compiler.backends.cuda:CUDABackend.make_launcher_stub", until=(2, 3)),
+)
+FIRST_LAUNCH = Patch("note on a failed load or first launch", Target(f"{_COMPILER}:CompiledKernel.__init__"))
+LATER_LAUNCH = Patch("note on a later launch that ends the program", Target("sys:excepthook"))
+LAZY_IR = Patch("IR in a kernel that was received", Target(f"{_COMPILER}:CompiledKernel.__init__", since=(3, 2)))
+_STABLE_KEYS = "key that is equal in all processes"
+ORDERED_KEY = Patch(_STABLE_KEYS, Target(f"{_COMPILER}:frozenset", until=(2, 3), is_new=True))
+LAUNCHER_KEY = Patch(_STABLE_KEYS, Target("triton.compiler.make_launcher:make_so_cache_key", until=(2, 3)))
+
+# Triton's autotuner. Unlike `run`, these methods are called only for a new key.
+_TUNING = "shared tuning"
+TUNER_BENCH = Patch(_TUNING, Target(f"{_AUTOTUNER}._bench"))
+TUNER_PRUNING = Patch(_TUNING, Target(f"{_AUTOTUNER}.prune_configs"))
+TUNER_SUBCLASSES = Patch(_TUNING, Target(f"{_AUTOTUNER}.__init_subclass__", is_new=True))
+TUNER_DISK_CACHE = Patch(_TUNING, Target(f"{_AUTOTUNER}.check_disk_cache", since=(3, 4)))
+TUNER_TIMER = Patch("quick timing", Target(f"{_AUTOTUNER}.do_bench", since=(3, 2), is_new=True), is_temporary=True)
+CANDIDATE_COMPILE = Patch(
+    "compiling of candidates side by side",
+    Target("triton.runtime.jit:JITFunction.compile", since=(3, 0), is_new=True),
+    is_temporary=True,
+)
+BATCHED_COLLECTIVES = Patch(
+    "detection of a batch of sends in a tuner's hook", Target(f"{_C10D}:_coalescing_manager"), is_temporary=True
+)
+
+# Inductor.
+_POOLS = "sizing of Inductor's worker pool for the node"
+POOL_SIZE = Patch(
+    _POOLS,
+    Target(f"{_ASYNC_COMPILE}:SubprocPool.__init__", since=(2, 4)),
+)
+EXECUTOR_SIZE = Patch(
+    _POOLS,
+    Target(f"{_ASYNC_COMPILE}:ProcessPoolExecutor", since=(2, 4), until=(2, 5)),
+    Target(f"{_ASYNC_COMPILE}:ProcessPoolExecutor", since=(2, 7), until=(2, 7)),
+    Target(f"{_ASYNC_COMPILE}:TrackedProcessPoolExecutor", since=(2, 8)),
+)
+THREAD_POOL_SIZE = Patch(_POOLS, Target(f"{_ASYNC_COMPILE}:ThreadPoolExecutor", since=(2, 15)))
+POOL_START = Patch(_POOLS, Target(f"{_ASYNC_COMPILE}:AsyncCompile.warm_pool", since=(2, 4)))
+POOL_USE = Patch(
+    _POOLS,
+    Target(f"{_ASYNC_COMPILE}:AsyncCompile._use_process_pool", since=(2, 5), until=(2, 6)),
+    Target(f"{_ASYNC_COMPILE}:AsyncCompile.use_process_pool", since=(2, 7)),
+)
+OWN_KERNELS = Patch(_POOLS, Target(f"{_ASYNC_COMPILE}:AsyncCompile.triton", since=(2, 4)))
+_INDUCTOR_TUNING = "shared tuning of Inductor's kernels"
+INDUCTOR_BENCH = Patch(
+    _INDUCTOR_TUNING,
+    Target(f"{_HEURISTICS}:CachingAutotuner.bench", since=(2, 4)),
+    Target(f"{_OLD_HEURISTICS}:CachingAutotuner.bench", until=(2, 3)),
+)
+EXTRA_CANDIDATES = Patch(
+    _INDUCTOR_TUNING, Target(f"{_HEURISTICS}:CachingAutotuner._dynamic_scale_rblock", since=(2, 7), until=(2, 12))
+)
+_PADDING = "agreement on the padding of matrix products"
+PADDING_DECISION = Patch(
+    _PADDING,
+    Target(f"{_PAD_MM}:should_pad_bench", until=(2, 5)),
+    Target(f"{_PAD_MM}:_should_pad_bench", since=(2, 6), until=(2, 10)),
+    Target(f"{_PAD_MM}:_should_pad", since=(2, 11)),
+)
+PADDING_LOOKUP = Patch(_PADDING, Target(f"{_PAD_MM}:get_cached_should_pad"))
+BUNDLED_KERNELS = Patch(
+    "check of a cached graph's kernels",
+    Target("torch._inductor.triton_bundler:TritonBundler.read_and_emit", since=(2, 6)),
+)
+_FILES = "check of Inductor's files"
+CODE_WRITE = Patch(_FILES, Target(f"{_CODECACHE}:write"))
+FILE_WRITE = Patch(
+    _FILES, Target(f"{_CODECACHE}:write_atomic"), Target(f"{_AUTOGRAD_CACHE}:write_atomic", since=(2, 5))
+)
+TUNING_WRITE = Patch(
+    _FILES,
+    Target("torch._inductor.runtime.autotune_cache:_LocalAutotuneCacheBackend._put", since=(2, 6), until=(2, 7)),
+)
+LIBRARY_BUILD = Patch(_FILES, Target(f"{_CODECACHE}:_worker_compile_cpp", since=(2, 4)))
+GRAPH_LOAD = Patch(_FILES, Target("torch._inductor.output_code:CompiledFxGraph.after_deserialization", since=(2, 6)))
+KERNEL_SOURCE = Patch(_FILES, Target(f"{_ASYNC_COMPILE}:AsyncCompile.triton", since=(2, 4)))
+_GRAPHS = "check or archiving of cached graphs"
+GRAPH_LOOKUP = Patch(_GRAPHS, Target(f"{_CODECACHE}:FxGraphCache._get_tmp_dir_for_key"))
+AUTOGRAD_LOOKUP = Patch(_GRAPHS, Target(f"{_AUTOGRAD_CACHE}:AOTAutogradCache._lookup", since=(2, 5)))
+_INDUCTOR_NOTES = "note on the error of a generated kernel"
+INDUCTOR_LAUNCHER = Patch(
+    _INDUCTOR_NOTES,
+    Target(f"{_HEURISTICS}:TritonCompileResult.make_launcher", since=(2, 7)),
+    Target(f"{_HEURISTICS}:StaticTritonCompileResult.make_launcher", since=(2, 8)),
+)
+INDUCTOR_PRECOMPILE = Patch(
+    _INDUCTOR_NOTES,
+    Target(f"{_HEURISTICS}:CachingAutotuner.precompile", since=(2, 4)),
+    Target(f"{_OLD_HEURISTICS}:CachingAutotuner.precompile", until=(2, 3)),
+)
+NO_CONFIGS_ERROR = Patch(_INDUCTOR_NOTES, Target(f"{_HEURISTICS}:NoTritonConfigsError.__init__", since=(2, 7)))
+WRAPPING_ERRORS = Patch(
+    _INDUCTOR_NOTES,
+    Target("torch._dynamo.exc:BackendCompilerFailed.__init__"),
+    Target("torch._inductor.exc:InductorError.__init__", since=(2, 7)),
+)
+PRECOMPILE = Patch(
+    "`torch.compiler.precompile` while the library is active",
+    Target("torch.compiler._triton_runtime_cache:runtime_cache_root", since=(2, 16)),
+)
+
+# The rest of torch, and Python.
+PROCESS_GROUP = Patch("joining of the store before the first barrier", Target(f"{_C10D}:_update_default_pg"))
+_EXTENSIONS = "guard against a killed or failed build of a C++ extension"
+EXTENSION_BUILD = Patch(_EXTENSIONS, Target("torch.utils.cpp_extension:_jit_compile", until=(2, 13)))
+EXTENSION_LOCK = Patch(_EXTENSIONS, Target("torch.utils.cpp_extension:FileBaton", until=(2, 13)))
+PROBE_BACKWARD = Patch(
+    "restoring of gradients after a probe of `choose()`", Target("torch.autograd:backward"), is_temporary=True
+)
+SUBPROCESS = Patch("guard on a fork beside a starting subprocess", Target("subprocess:Popen.__init__"))
+
+# Trainers and data.
+_STREAMING = "guard on mosaicml-streaming's shared memory"
+STREAMING_PREFIX = Patch(_STREAMING, Target("streaming.base.dataset:get_shm_prefix"))
+STREAMING_CLEANING = Patch(_STREAMING, Target("streaming.base.util:get_local_rank"))
+_LIGHTNING = "lightning.pytorch"
+LIGHTNING_STRATEGY = Patch(
+    "barrier after set-up, or warm-up, under Lightning",
+    *(
+        Target(f"{_LIGHTNING}.strategies:Strategy.{method}")
+        for method in ("setup", "training_step", "validation_step", "test_step", "predict_step")
+    ),
+    is_temporary=True,
+)
+MUTED_LOGGERS = Patch(
+    "muting of a trainer's loggers in a warm-up",
+    Target(f"{_LIGHTNING}:Trainer._loggers", is_new=True),
+    Target(f"{_LIGHTNING}.trainer.connectors.logger_connector.result:_ResultCollection.log"),
+    Target("composer.loggers:Logger.destinations", is_new=True),
+    is_temporary=True,
+)
+
+PATCHES = [patch for patch in list(globals().values()) if isinstance(patch, Patch)]

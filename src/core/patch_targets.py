@@ -1,0 +1,84 @@
+"""Finds what the table of patches names, and warns if the installed version does not have it."""
+
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from typing import Any
+
+from .log import log
+from .patch_table import PATCHES, Patch, Target
+
+CURE = "Upgrade compile-once, or use a version that its README lists."
+
+_BACKENDS = "triton.backends."
+_warned: set[str] = set()
+
+
+def owner_of(target: Target, module: object) -> Any:
+    """The class or module that holds the target. `None` if it, or the target, is missing."""
+    *parents, name = target.attributes
+    for parent in parents:
+        module = getattr(module, parent, None)
+    return module if target.is_new or hasattr(module, name) else None
+
+
+def is_installed(target: Target) -> bool:
+    """False for another version of the package, and for a backend that this build of Triton leaves out."""
+    return target.applies() and not (target.module.startswith(_BACKENDS) and _backend(target) is None)
+
+
+def has_module(target: Target) -> bool:
+    """Found without importing it, which can take seconds."""
+    if target.module in sys.modules:
+        return True
+    paths = (Path(folder, *target.module.split(".")[1:]) for folder in sys.modules[target.package].__path__)
+    return any(path.is_dir() or any(path.with_suffix(end).exists() for end in (".py", ".pyc")) for path in paths)
+
+
+def unlisted_module(target: Target) -> object | None:
+    """Triton 3.0 to 3.3 keep their backends out of `sys.modules`, so a backend's class leads to its module."""
+    if not target.module.startswith(_BACKENDS):
+        return None
+    namespace = getattr(_backend(target), target.module.rpartition(".")[2]).__init__.__globals__
+    return None if namespace["__name__"] == target.module else Namespace(namespace)
+
+
+class Namespace:
+    """Gives a module's globals as attributes."""
+
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self.__dict__ = namespace
+
+
+def describe_missing(patch: Patch, target: Target) -> str:
+    version = getattr(sys.modules.get(target.package), "__version__", "")
+    package = f"{target.package} {version}".strip()
+    return f"{package} has no {target.path.replace(':', '.')}, so there is no {patch.purpose}"
+
+
+def warn_of_missing(patch: Patch, target: Target) -> None:
+    """Once for each lost feature."""
+    if patch.purpose not in _warned:
+        _warned.add(patch.purpose)
+        log.warning("%s. %s", describe_missing(patch, target), CURE)
+
+
+def all_missing() -> list[tuple[Patch, Target]]:
+    """The targets that the installed packages should have, and do not. It imports all that is patched."""
+    missing = []
+    for patch in PATCHES:
+        for target in patch.targets:
+            if target.package in sys.modules or importlib.util.find_spec(target.package):
+                importlib.import_module(target.package)
+                if is_installed(target) and not (has_module(target) and owner_of(target, _load(target))):
+                    missing.append((patch, target))
+    return missing
+
+
+def _load(target: Target) -> object:
+    return unlisted_module(target) or importlib.import_module(target.module)
+
+
+def _backend(target: Target) -> Any:
+    return sys.modules["triton.backends"].backends.get(target.module.split(".")[2])
