@@ -90,11 +90,12 @@ def test_installed_outside_the_checkout(cluster, source):
     shutil.copytree(ROOT / "src", project / "src", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, project)
-    subprocess.run([PYTHON, "-m", "venv", "--without-pip", venv], check=True)
+    subprocess.run([PYTHON, "-m", "venv", venv], check=True)
+    pip = [venv / "bin/python", "-m", "pip", "--quiet"]
+    run(cluster, *pip, "uninstall", "--yes", "setuptools")  # Python 3.11 brings one that is too old to build with.
     # A plain path gives the new environment this one's torch, but not its editable install, which is a .pth file.
     (packages,) = venv.glob("lib/*/site-packages")
     (packages / "stack.pth").write_text(site.getsitepackages()[0])
-    pip = [venv / "bin/python", "-m", "pip", "--quiet"]
     offline = ["--no-deps", "--no-build-isolation", "--no-index"]
     if source == "wheel":
         run(cluster, *pip, "wheel", *offline, project)
