@@ -117,7 +117,7 @@ def test_on_an_unknown_triton_each_rank_gets_a_folder_of_its_own(cluster, reason
         else:
             from compile_once.core.compilers import kernel_hooks
 
-            kernel_hooks._backends = lambda _: [object]
+            kernel_hooks.first_launch = object()  # Its turn comes after some patches are in place.
         with compile_once.activate(strict=False) as job:
             rank.init_group()
             with job.barrier("step"):

@@ -97,7 +97,7 @@ def test_the_samples_of_format_1_open(tmp_path):
     expected = {"add.cubin": b"\x7fELF\x00\x01", "add.json": b'{"name": "add"}'}
     assert cache.read("KERNEL").files == expected
     assert entry.decode("KERNEL", (SAMPLES / "KERNEL.wire").read_bytes()) == expected
-    assert Verdict.read(cache.read("winner-0"), 2) == Verdict(1, [[float("inf")] * 3, [0.5, 0.25, 1.0]])
+    assert Verdict.read(cache.read("winner-0").files, 2) == Verdict(1, [[float("inf")] * 3, [0.5, 0.25, 1.0]])
 
 
 def test_the_sample_of_a_seal_of_format_1_opens(tmp_path):

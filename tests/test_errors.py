@@ -221,7 +221,7 @@ def test_the_note_comes_back_from_inductors_workers(cluster):
             "echo 'Register allocation failed' >&2; exit 255\n"
         )
         ptxas.chmod(0o755)
-        os.environ["TRITON_PTXAS_PATH"] = str(ptxas)
+        os.environ["TRITON_PTXAS_PATH"] = os.environ["TRITON_PTXAS_BLACKWELL_PATH"] = str(ptxas)
         inductor.install(rank)
         with compile_once.activate():
             inductor.wait_for_workers()

@@ -264,10 +264,10 @@ def test_a_listed_entry_that_is_damaged_is_declined_and_compiled(cluster):
 
 def test_row_12_pipeline_stages_compile_their_own_kernels_and_pay_the_grace_once(cluster):
     def scenario(rank):
-        from compile_once.core.exchange.patience import Patience
+        from compile_once.core.exchange.patience import Grace
 
-        graces, left_waiting = [], Patience.left_waiting
-        Patience.left_waiting = lambda self: graces.append(self.grace_s) or left_waiting(self)
+        graces, write = [], Grace.write
+        Grace.write = lambda self, times, serves: (serves or graces.append(times), write(self, times, serves))
         with compile_once.activate(leader_grace_s=1) as job:
             rank.init_group()
             with job.barrier("step"):
@@ -276,7 +276,7 @@ def test_row_12_pipeline_stages_compile_their_own_kernels_and_pay_the_grace_once
                 kernels.launch(*range(10 * rank.index, 10 * rank.index + 4))
                 if rank.index < 2:
                     dist.send(torch.ones(1), rank.index + 1)
-        return graces
+            return list(graces)
 
     outcome = cluster.run(scenario, ranks=3, nodes=3)
     assert outcome.compilers == {0: 4, 1: 4, 2: 4}

@@ -112,7 +112,7 @@ class TestTheStore:
                 self.build(member, f"{member.rank}-{number}", 20_000 if number % 2 else 5_000)
             keys.append(self.server.num_keys())
         assert max(keys[100:]) <= max(keys[:100]) + 2 and self.held() < 1_000_000
-        assert members[1].patience.grace_s == 0.025  # It deferred to rank 0 once.
+        assert members[1].patience.grace.read() == (1, False)  # It deferred to rank 0 once.
 
     def test_an_entry_too_large_for_it_is_built_by_each_rank_at_once(self, members):
         for member in members:

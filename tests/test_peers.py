@@ -13,7 +13,7 @@ import compile_log
 import compile_once
 from compile_once.core.cache import node
 from compile_once.core.cache.node import NodeCache
-from rig import kernels, programs
+from rig import kernels, machines, programs
 
 
 def halt(how):
@@ -24,6 +24,8 @@ def halt(how):
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_row_9_the_owner_dies_or_freezes_in_a_compile(cluster, how, nodes):
     def scenario(rank):
+        if nodes == 2:
+            machines.on_a_host_of_its_own(rank.index)
         with compile_once.activate(wait_timeout_s=2, leader_grace_s=0) as job:
             rank.init_group()
             if rank.index:
@@ -34,6 +36,9 @@ def test_row_9_the_owner_dies_or_freezes_in_a_compile(cluster, how, nodes):
             return job.report().ranks[0]
 
     outcome = cluster.run(scenario, ranks=2, nodes=nodes, may_die=[1], timeout_s=100)
+    if (how, nodes) == (signal.SIGKILL, 1):  # On its own host a death can be seen, and no deadline is needed.
+        assert (outcome[0].compiled, outcome[0].fallbacks, outcome.warnings) == (3, 0, [])
+        return
     assert (outcome[0].compiled, outcome[0].fallbacks) == (3, 1)
     (warning,) = outcome.warnings
     assert "rank 1 has made no progress on kernel scale" in warning
@@ -100,10 +105,11 @@ def test_row_13_torchrun_restarts_the_workers_while_a_claim_is_held(cluster):
         textwrap.dedent("""
         import os, types
         import compile_log, compile_once
-        from rig import driver, kernels, ranks
+        from rig import driver, kernels, machines, ranks
 
         rank, attempt = int(os.environ["RANK"]), os.environ["TORCHELASTIC_RESTART_COUNT"]
         os.environ["TRITON_CACHE_DIR"] += f"-{rank}-{attempt}"  # Each attempt lands on new nodes.
+        machines.on_a_host_of_its_own(rank)
         compile_log.install(rank)
         driver.Gpu(rank).install()
         with compile_once.activate(wait_timeout_s=3600, leader_grace_s=3600) as job:

@@ -264,10 +264,13 @@ def test_a_candidate_that_does_not_fit_is_dropped_and_a_winner_that_does_not_is_
     def scenario(rank):
         rank.gpu.shared_memory = (9 << 10, 3 << 10)[rank.index]
         rank.gpu.milliseconds = lambda launch: 100 / launch.BLOCK
-        with compile_once.activate(leader_grace_s=60):
+        with compile_once.activate(leader_grace_s=0):
             rank.init_group()
             tuner = triton.autotune(kernels.configs((16, 32, 64)), [])(kernels.square)
+            if rank.index:
+                rank.wait_for("tuned")
             tuner[(1,)](torch.ones(64, 64), TAG=0)
+            rank.signal("tuned")
             rank.meet("done")
         return tuner.best_config.kwargs["BLOCK"]
 

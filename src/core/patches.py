@@ -14,6 +14,7 @@ from . import patch_targets
 from .patch_table import Patch, Target
 
 _MISSING = object()
+_HOOK = "_compile_once_hook"
 
 
 class Patches:
@@ -76,12 +77,15 @@ class Patches:
         found = inspect.getattr_static(owner, name)
         binder = type(found) if isinstance(found, staticmethod | classmethod) else None
         original = found.__func__ if binder else found
+        if getattr(original, _HOOK, None) == (self, hook):  # The module imported it from one that we had patched.
+            return
 
         # A class's attributes must not become the function's.
         @functools.wraps(original, updated=() if isinstance(original, type) else functools.WRAPPER_UPDATES)
         def patched(*args: Any, **kwargs: Any) -> Any:
             return hook(original, *args, **kwargs) if self.live else original(*args, **kwargs)
 
+        setattr(patched, _HOOK, (self, hook))
         self.set(owner, name, binder(patched) if binder else patched)
 
     def variable(self, name: str, value: str) -> None:

@@ -19,6 +19,13 @@ def use_ptxas(path):
     os.environ.update(TRITON_PTXAS_PATH=str(path), TRITON_PTXAS_BLACKWELL_PATH=str(path))
 
 
+def on_a_host_of_its_own(index):
+    """No other rank can then see whether this one's processes are alive."""
+    from compile_once.core.exchange import processes
+
+    processes._namespace = lambda: f"host{index}"
+
+
 def without_c_compiler(rank):
     del os.environ["CC"]
     os.environ["PATH"] = str(rank.run)

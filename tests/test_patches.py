@@ -1,0 +1,110 @@
+"""The table of patches is true of the installed versions, and a missing target is news."""
+
+import importlib
+import inspect
+import sys
+
+import pytest
+
+import compile_once
+from compile_once.core import patch_table, patch_targets
+from rig import kernels, traces
+from rig.programs import ROOT
+
+
+def installed_targets(*, temporary):
+    for patch in patch_table.PATCHES:
+        for target in patch.targets:
+            if patch.is_temporary == temporary and target.package in sys.modules and patch_targets.is_installed(target):
+                yield target
+
+
+def is_ours(value):
+    function = getattr(value, "__func__", value)
+    return value is tuple or getattr(function, "__globals__", {}).get("__name__", "").startswith("compile_once")
+
+
+def test_every_patch_lands_none_is_undeclared_and_closing_takes_all_back(cluster):
+    def scenario(rank):
+        def found(target):
+            module = patch_targets.unlisted_module(target) or importlib.import_module(target.module)
+            return inspect.getattr_static(patch_targets.owner_of(target, module), target.attributes[-1], None)
+
+        def is_declared(name):
+            module, _, attribute = name.rpartition(".")
+            is_imported_copy = getattr(sys.modules.get(module), attribute, None) in map(found, targets)
+            return is_imported_copy or any(target.path.replace(":", ".").endswith(name) for target in targets)
+
+        landed = lambda target: is_ours(found(target))
+        with compile_once.activate():
+            missing = [target.path for _, target in patch_targets.all_missing()]
+            targets = list(installed_targets(temporary=False))
+            unpatched = [target.path for target in targets if not landed(target)]
+            undeclared = [name for name in traces.patches() if not is_declared(name)]
+        # A module that was imported meanwhile may hold a copy of another target's patch, which now does nothing.
+        restored = [found(target) for target in targets if not landed(target)]
+        left = [each.path for each in targets if landed(each) and inspect.unwrap(found(each)) not in restored]
+        return missing, unpatched, undeclared, left, len(targets)
+
+    outcome = cluster.run(scenario, env={"TORCHINDUCTOR_COMPILE_THREADS": "1"})
+    *wrong, count = outcome[0]
+    assert wrong == [[], [], [], []] and count > 20
+    assert not outcome.warnings
+
+
+def lose_two_targets():
+    from triton.runtime.autotuner import Autotuner
+
+    patch_table.TUNER_BENCH.targets = (patch_table.Target("triton.runtime.autotuner:Autotuner._renamed"),)
+    patch_table.TUNER_DISK_CACHE.targets = (patch_table.Target("triton.runtime.moved:Autotuner.check"),)
+    assert not hasattr(Autotuner, "_renamed")
+
+
+@pytest.mark.any_stack
+def test_missing_targets_give_one_warning_for_the_lost_feature_and_the_job_goes_on(cluster):
+    def scenario(rank):
+        lose_two_targets()
+        for _ in range(2):
+            with compile_once.activate():
+                winner = kernels.launch_tuned(kernels.tuned(kernels.configs((32, 64))))
+        return winner
+
+    outcome = cluster.run(scenario)
+    (warning,) = outcome.warnings
+    assert "has no triton.runtime.autotuner.Autotuner._renamed, so there is no shared tuning" in warning
+    assert outcome[0] in (32, 64)
+
+
+@pytest.mark.any_stack
+def test_doctor_shows_each_missing_target(cluster):
+    def scenario(rank):
+        from compile_once.cli.main import main
+
+        lose_two_targets()
+        return main(["doctor", "--alone"])
+
+    outcome = cluster.run(scenario)
+    lines = [line for line in outcome.output.splitlines() if line.startswith("warning  patches")]
+    assert outcome[0] == 0 and len(lines) == 2
+    assert "Autotuner._renamed" in lines[0] and "triton.runtime.moved" in lines[1]
+
+
+def versions_of(target):
+    since, until = (bound and "{}.{}".format(*bound) for bound in (target.since, target.until))
+    if since and until:
+        return since if since == until else f"{since} to {until}"
+    return f"from {since}" if since else f"up to {until}" if until else "all"
+
+
+def table():
+    rows = ["| Target | Versions | Without it there is no |", "|---|---|---|"]
+    for patch in patch_table.PATCHES:
+        for target in patch.targets:
+            path = target.path.replace(":", ".").replace("torch._inductor", "inductor")
+            rows.append(f"| `{path}`{' (briefly)' * patch.is_temporary} | {versions_of(target)} | {patch.purpose} |")
+    return "\n".join(rows) + "\n"
+
+
+@pytest.mark.any_stack
+def test_the_manuals_table_is_the_declared_one():
+    assert table() in (ROOT / "docs/patches.md").read_text()
