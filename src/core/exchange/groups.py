@@ -73,6 +73,7 @@ class _Timeout(NamedTuple):
     key: str
     read: Callable[[], float]
     write: Callable[[timedelta], object] | None
+    backend: Any = None
 
 
 class _Stretch(NamedTuple):
@@ -88,6 +89,7 @@ class Timeouts:
 
     def __init__(self) -> None:
         self._stretched: dict[str, _Stretch] = {}
+        self._extended_at: dict[str, int] = {}
         self._unreadable: set[str] = set()
 
     def shortest_s(self) -> float | None:
@@ -107,6 +109,18 @@ class Timeouts:
                 # One that the program has set in the meantime stands.
                 if timeout.write and (stretch := own.get(timeout.key)) and timeout.read() == stretch.to_s:
                     timeout.write(timedelta(seconds=stretch.from_s))
+                    self._extend_once(timeout, stretch.to_s - stretch.from_s)
+
+    def _extend_once(self, timeout: _Timeout, seconds: float) -> None:
+        """NCCL's calls return at once, so a rank can leave a scope and queue more while a peer still compiles in it.
+
+        From torch 2.5, NCCL can add to the timeout of all that is queued until the next collective has finished.
+        """
+        with suppress(AttributeError, RuntimeError):
+            # Extensions add up, and a group that has been idle still has its last one.
+            if (issued := timeout.backend._get_sequence_number_for_group()) != self._extended_at.get(timeout.key):
+                timeout.backend._add_ephemeral_timeout(timedelta(seconds=seconds))
+                self._extended_at[timeout.key] = issued
 
     def _users_s(self, timeout: _Timeout) -> float:
         now_s, stretch = timeout.read(), self._stretched.get(timeout.key)
@@ -168,7 +182,7 @@ def _of_backend(key: str, backend: Any) -> _Timeout | None:
     # `dist.set_timeout` calls the first on all backends of a group, which could not then get different values back.
     write = getattr(inner, "set_timeout", None) or getattr(inner, "_set_default_timeout", None)
     timeout = _Timeout(
-        key, lambda: inner.options._timeout.total_seconds(), None if is_wrapped or is_old_gloo else write
+        key, lambda: inner.options._timeout.total_seconds(), None if is_wrapped or is_old_gloo else write, inner
     )
     try:
         timeout.read()
