@@ -14,18 +14,6 @@ def tritons_ptxas():
     return str(next(Path(triton.__file__).parent.glob("**/bin/ptxas")))
 
 
-def use_ptxas(path):
-    """For every GPU. Which of its two Triton takes for sm_90 depends on its version."""
-    os.environ.update(TRITON_PTXAS_PATH=str(path), TRITON_PTXAS_BLACKWELL_PATH=str(path))
-
-
-def on_a_host_of_its_own(index):
-    """No other rank can then see whether this one's processes are alive."""
-    from compile_once.core.exchange import processes
-
-    processes._namespace = lambda: f"host{index}"
-
-
 def without_c_compiler(rank):
     del os.environ["CC"]
     os.environ["PATH"] = str(rank.run)
