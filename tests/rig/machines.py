@@ -14,6 +14,13 @@ def tritons_ptxas():
     return str(next(Path(triton.__file__).parent.glob("**/bin/ptxas")))
 
 
+def on_a_host_of_its_own(index):
+    """No other rank can then see whether this one's processes are alive."""
+    from compile_once.core.exchange import processes
+
+    processes._namespace = lambda: f"host{index}"
+
+
 def without_c_compiler(rank):
     del os.environ["CC"]
     os.environ["PATH"] = str(rank.run)
