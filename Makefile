@@ -29,7 +29,7 @@ test-foundry: $(VENVS)/foundry/.ready
 	$(<D)/bin/python $(PYTEST) -m foundry tests/test_foundry.py
 
 test-gpu: $(VENVS)/gpu/.ready
-	$(<D)/bin/python $(PYTEST) -m gpu tests/test_gpu.py tests/test_cold_start.py
+	$(<D)/bin/python $(PYTEST) -m gpu tests/test_gpu.py tests/test_gpu_tuning.py tests/test_cold_start.py
 
 test-nfs: $(VENVS)/current/.ready
 	PYTHONPATH="tests:$$PYTHONPATH" nice $(<D)/bin/python -m nfs $(ARGS)

@@ -164,23 +164,24 @@ def test_a_fake_group_has_no_timeout_to_warn_of(cluster):
 
 
 @pytest.mark.skipif(TORCH < (2, 10), reason="needs shrink_group")
-def test_the_ranks_that_remain_after_shrink_group_go_on_sharing(cluster):
+@pytest.mark.parametrize("dropped", [1, 2])
+def test_the_ranks_that_remain_after_shrink_group_go_on_sharing(cluster, dropped):
     def scenario(rank):
         with compile_once.activate() as job:
             rank.init_group()
             # Only NCCL can shrink, so gloo is taught to. All that `shrink_group` does around that call is real.
             store = dist.PrefixStore("shrunk", dist.distributed_c10d._get_default_store())
             dist.ProcessGroupGloo.supports_shrinking = True
-            dist.ProcessGroupGloo.shrink = lambda *_: dist.ProcessGroupGloo(store, rank.index, 2)
+            dist.ProcessGroupGloo.shrink = lambda *_: dist.ProcessGroupGloo(store, min(rank.index, 1), 2)
             with job.barrier("train"):
                 kernels.launch(0)
-            if rank.index == 2:
+            if rank.index == dropped:
                 return None
-            dist.shrink_group([2])
+            dist.shrink_group([dropped])
             with job.barrier("train"):
                 kernels.launch(1)
-            return dist.get_world_size()
+            return dist.get_world_size(), job._activation.membership.session.claims.attempt
 
     outcome = cluster.run(scenario, ranks=3, nodes=3)
     outcome.assert_compiled_once(2)
-    assert outcome.values == [2, 2, None] and not outcome.warnings
+    assert outcome[0] == outcome[3 - dropped] and outcome[0][0] == 2 and not outcome.warnings

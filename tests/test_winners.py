@@ -24,7 +24,9 @@ def tuning_on(size, *, how="tensor", **settings):
             rank.init_group()
             tuner = kernels.tuned(kernels.configs((32, 1024)), key=[])
             x = torch.ones(n if how == "tensor" else LARGE)
-            tuner[lambda meta: (triton.cdiv(n, meta["BLOCK"]) if how == "grid" else 1,)](x, n, TAG=0)
+            tuner[lambda meta: (triton.cdiv(n, meta["BLOCK"]) if how == "grid" else 1,)](
+                x, n if how == "integer" else 0, TAG=0
+            )
             rank.meet("done")
         return tuner.best_config.kwargs["BLOCK"], bool(rank.gpu.timed)
 
@@ -32,7 +34,7 @@ def tuning_on(size, *, how="tensor", **settings):
 
 
 @needs_triton_3
-@pytest.mark.parametrize("how", ["tensor", "grid"])
+@pytest.mark.parametrize("how", ["tensor", "grid", "integer"])
 def test_a_winner_of_another_job_is_reused_only_for_work_of_like_size(cluster, how):
     runs = [cluster.run(tuning_on(size, how=how))[0] for size in (SMALL, LARGE, SMALL + 16, LARGE + 4096)]
     assert runs == [(32, True), (1024, True), (32, False), (1024, False)]

@@ -20,6 +20,13 @@ _BY_FILE = {
         "test_workers_compile_each_kernel_once_even_if_their_pool_predates_activation",
         "test_one_rank_times_the_padding_of_a_matrix_product_for_all",
     ],
+    "test_inductor_pools.py": [],
+    "test_winners.py": ["test_a_stored_winner_that_no_longer_fits_is_replaced_by_an_agreed_one"],
+    "test_tuning_alone.py": [
+        "test_a_tuner_that_communicates_is_timed_on_every_rank_as_on_stock_and_compiled_once",
+        "test_a_dispatch_mode_sees_nothing_of_a_tuning",
+    ],
+    "test_claim_endings.py": ["test_a_gluon_candidate_that_fails_is_dropped_at_once"],
     "test_barrier.py": ["test_ranks_enter_at_once_and_leave_together_every_time"],
     "test_groups.py": [
         "test_collective_timeouts_are_stretched_inside_on_every_group[True]",

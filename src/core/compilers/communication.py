@@ -8,6 +8,8 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import torch
+
 from .. import patch_table
 from ..exchange import groups
 from ..patches import Patches
@@ -16,7 +18,9 @@ from ..tensors import tensors_in
 from .modes import BeforeEachOperation
 
 _NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "symm_mem", "_dtensor")
-_REACHES_OTHER_GPUS = re.compile(r"""\.sys[.;\s]|scope\s*=\s*["']sys|multimem\.|(nv|roc)shmem|signal_pad|symm_mem""")
+_REACHES_OTHER_GPUS = re.compile(
+    r"""\.sys[.;\s]|scope\s*=\s*["']sys|multimem\.|(nv|roc)shmem|signal_pad|symm_mem|multicast_ptr"""
+)
 
 
 class Communicates(BaseException):
@@ -51,10 +55,22 @@ def why_known_to(settings: Settings, functions: Sequence[Any], arguments: Iterab
     for function in functions:
         if found := _REACHES_OTHER_GPUS.search(re.sub("#.*", "", function.src)):
             return f"its source has {found.group().strip()!r}, so it may wait for other GPUs"
-    is_symmetric = getattr(sys.modules.get("torch.distributed._symmetric_memory"), "is_symm_mem_tensor", None)
-    if is_symmetric and any(tensor.is_cuda and is_symmetric(tensor) for tensor in tensors_in(list(arguments))):
+    symmetric = sys.modules.get("torch.distributed._symmetric_memory")
+    if symmetric and any(_is_in(symmetric, tensor) for tensor in tensors_in(list(arguments))):
         return "an argument is in symmetric memory"
     return None
+
+
+def _is_in(symmetric: Any, tensor: torch.Tensor) -> bool:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout is not torch.strided:
+        return False
+    # A peer's buffer, and before torch 2.10 a rank's own, is memory that torch's allocator does not own.
+    if tensor.is_cuda and not tensor.untyped_storage().resizable():
+        return True
+    if hasattr(symmetric, "is_symm_mem_tensor"):
+        return bool(symmetric.is_symm_mem_tensor(tensor))
+    segments = (segment for pool in getattr(symmetric, "_symm_mem_pools", {}).values() for segment in pool.snapshot())
+    return any(0 <= tensor.data_ptr() - segment["address"] < segment["total_size"] for segment in segments)
 
 
 def _refuse_collective(operator: Any, *_: object) -> None:

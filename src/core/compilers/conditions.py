@@ -7,12 +7,13 @@ import hashlib
 import math
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from ..signals import suppress
 from ..tensors import tensors_in
 
+_SMALL_INTEGER = 64  # Smaller ones are often flags or ranks.
 _SLOWING_VARIABLES = ("TRITON_DEBUG", "CUDA_LAUNCH_BLOCKING")
 
 
@@ -21,8 +22,12 @@ def size_class(count: int) -> int:
     return int(count).bit_length() // 2
 
 
-def of_arguments(arguments: Iterable[Any]) -> list[int]:
-    return [size_class(tensor.numel()) for tensor in tensors_in(list(arguments))]
+def of_arguments(arguments: Collection[Any]) -> list[int]:
+    """An integer may say how much of a tensor is used. One that is past every tensor's size is more likely a seed."""
+    sizes = [tensor.numel() for tensor in tensors_in(list(arguments))]
+    largest = max(sizes, default=0)
+    sizes += [min(max(value, _SMALL_INTEGER), largest) for value in arguments if type(value) is int]
+    return list(map(size_class, sizes))
 
 
 def of_grid(grid: Any, arguments: dict[str, Any]) -> int | None:

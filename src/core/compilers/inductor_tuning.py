@@ -113,4 +113,5 @@ def _identity(tuner: Any, launchers: list[Any]) -> tuple[Any, ...]:
 
 
 def _binary_of(launcher: Any) -> str | None:
-    return getattr(launcher, "cache_hash", None) or getattr(launcher.__globals__.get("bin"), "hash", None)
+    binary = getattr(launcher, "__globals__", {}).get("bin")
+    return getattr(launcher, "cache_hash", None) or getattr(binary, "hash", None)

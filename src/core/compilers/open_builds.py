@@ -14,7 +14,7 @@ from ..build import Build
 from ..items import Item
 from ..signals import suppress
 
-_CHECK_S = 0.25
+_CHECK_S = 0.2
 
 
 class OpenBuilds:
@@ -44,14 +44,17 @@ class OpenBuilds:
                 build.abandon(error)
 
     def _watch(self) -> None:
+        before: list[Build] = []
         while True:
             with self._changed:
                 if self._changed.wait_for(lambda: not self._builds, _CHECK_S):
                     self._is_watched = False
                     return
-            for build in self._left_behind():
-                if self.remove(build):
+            # It takes two looks, since a running thread's stack can change under one.
+            for build in (now := self._left_behind()):
+                if build in before and self.remove(build):
                     build.abandon(RuntimeError("the build ended without a result"))
+            before = now
 
     def _left_behind(self) -> list[Build]:
         builds, tops = self._builds.copy(), sys._current_frames()

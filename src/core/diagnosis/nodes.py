@@ -68,7 +68,7 @@ def confer(
     try:
         server = None if place.has_store or seat.rank else _host(seat, timeout_s)
         with contextlib.closing(Link(seat, timeout_s)) as link:
-            base = f"{link.call(partial(sign_in, rank=seat.rank))}/doctor"
+            base = f"{link.call(partial(sign_in, seat=seat))}/doctor"
             link.call(partial(Keys.set, key=f"{base}/{seat.rank}", value=json.dumps(asdict(own))))
             link.call(partial(Keys.add, key=f"{base}/present", amount=1))
             if seat.rank:

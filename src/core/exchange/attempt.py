@@ -7,15 +7,15 @@ current attempt. One that finds another signature there has been restarted, and 
 import os
 import uuid
 
-from .link import Keys
+from .link import Keys, Seat
 
 _SIGNATURE = uuid.uuid4().hex
 
 
-def sign_in(keys: Keys, rank: int) -> int:
-    """The number of the current attempt. A process that signs in again gets the same one."""
-    me = f"{_SIGNATURE}-{os.getpid()}"
+def sign_in(keys: Keys, seat: Seat) -> int:
+    """The number of the current attempt. A process that signs in again gets the same, unless its group shrank."""
+    me = f"{_SIGNATURE}-{os.getpid()}-{seat.world_size}"
     attempt = int(keys.swap("attempt", "", "0"))
-    while keys.swap(f"{attempt}/signature/{rank}", "", me) != me:
+    while keys.swap(f"{attempt}/signature/{seat.rank}", "", me) != me:
         attempt = int(keys.swap("attempt", str(attempt), str(attempt + 1)))
     return attempt

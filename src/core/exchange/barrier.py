@@ -61,7 +61,7 @@ class Visit:
         return f"{self._base}/{self._number - rounds_ago}/{part}"
 
     def _enter(self, keys: Keys) -> None:
-        self._base = f"{sign_in(keys, self._rank)}/barrier/{quote(self._name, safe='', errors='replace')}"
+        self._base = f"{sign_in(keys, self._link.seat)}/barrier/{quote(self._name, safe='', errors='replace')}"
         self._number = int(keys.swap(f"{self._base}/round", "", "0"))
         self._sign(keys, "entered", 1)
 

@@ -69,7 +69,7 @@ class Session:
     ) -> None:
         self.link = link
         self.seat = link.seat
-        self._attempt = link.call(partial(sign_in, rank=self.seat.rank))
+        self._attempt = link.call(partial(sign_in, seat=self.seat))
         # A program may activate several times (fit, then test), and ranks do not close and reopen in step.
         turn = link.call(partial(Keys.add, key=f"{self._attempt}/turn/{self.seat.rank}", amount=1))
         self.prefix = f"{self._attempt}/{turn}"

@@ -113,7 +113,7 @@ def next_key(link: Link, *subject: object) -> str:
     name = hashlib.sha256(repr(subject).encode()).hexdigest()[:16]
 
     def take(keys: Keys) -> str:
-        base = f"{sign_in(keys, link.seat.rank)}/vote/{name}"
+        base = f"{sign_in(keys, link.seat)}/vote/{name}"
         return f"{base}/{keys.add(f'{base}/turn/{link.seat.rank}', 1)}"
 
     return link.call(take)
