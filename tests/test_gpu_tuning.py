@@ -75,7 +75,7 @@ def test_a_users_kernel_in_a_graph_is_tuned_once_for_each_constant(cluster):
         def scaled(x, tag):
             tuner[lambda meta: (triton.cdiv(4096, meta["BLOCK"]),)](x, 4096, TAG=tag)
 
-        tuner, results = kernels.tuned(key=["n", "TAG"]), []
+        tuner, results = kernels.tuned(key=["n", "TAG"], restore_value=["x"]), []
         with compile_once.activate(leader_grace_s=60) as job:
             rank.init_group()
             with job.barrier("step"):

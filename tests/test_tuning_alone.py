@@ -17,7 +17,7 @@ from compile_once.core.compilers.written_arguments import written_by
 from rig import kernels, pointer_kernels
 from rig.stack import TORCH, TRITON, needs_triton_3
 
-needs_hooks = pytest.mark.skipif(TRITON < (3, 2), reason="this Triton's tuner takes no timer")
+needs_hooks = pytest.mark.skipif(TRITON < (3, 3), reason="this Triton's tuner takes no timer")
 BLOCKS = (32, 64, 128)
 
 

@@ -31,6 +31,9 @@ def ptxas_path(arch: int | None) -> str | None:
         if find := vars(module).get("get_ptxas") or vars(module).get("path_to_ptxas"):
             with suppress(RuntimeError, OSError):  # Triton found none.
                 return _path_of(find, arch or 80)
+        elif find := vars(module).get("_path_to_binary"):  # Triton 3.0 to 3.2.
+            with suppress(RuntimeError, OSError):
+                return str(find("ptxas")[0])
     return None
 
 
