@@ -63,11 +63,15 @@ def test_a_kernel_over_symmetric_memory_is_timed_on_every_rank(cluster):
         with compile_once.activate(leader_grace_s=60) as job:
             rank.init_group()
             with job.barrier("step"):
-                kernels.launch_tuned(kernels.tuned(), 32, x=torch.ones(32, device="cuda"))
-                kernels.launch_tuned(kernels.tuned(), 64, x=_symmetric_memory.empty(64, device="cuda:0"))
+                plain, symmetric = torch.ones(32, device="cuda"), _symmetric_memory.empty(64, device="cuda:0").fill_(1)
+                for x in (plain, symmetric):
+                    kernels.launch_tuned(kernels.tuned(), len(x), x=x)
+        # The kernel doubles its argument, which a rank that times as on stock does many times over.
+        return plain[0].item() != 2, symmetric[0].item() != 2
 
-    log = cluster.run(scenario, ranks=2, stand_in=False).log
-    assert log.count("scale is timed on every rank, as an argument is in symmetric memory") == 1
+    outcome = cluster.run(scenario, ranks=2, stand_in=False)
+    assert outcome.values == [(False, True)] * 2
+    assert "scale is timed on every rank, as an argument is in symmetric memory" in outcome.log
 
 
 def test_a_users_kernel_in_a_graph_is_tuned_once_for_each_constant(cluster):

@@ -31,6 +31,7 @@ _PLAIN = (type(None), numbers.Number, str, bytes, range, slice, types.EllipsisTy
 # What these modules hold is settled by the versions of Triton, torch and Python, which are in every entry's place.
 _FIXED_MODULES = ("triton.language", "triton.experimental", "torch._inductor.runtime.triton_helpers")
 _USUAL_ALIASES = {"tl": "language", "gl": "language", "ttgl": "language", "tl_math": "math", "tldevice": "libdevice"}
+_IMPLICIT_METHODS = {f"__{name}__" for name in ("call", "getitem", "getattr", "index", "int", "float", "bool", "len")}
 _THIS_RUN = uuid.uuid4().hex
 _ABSENT = object()
 
@@ -46,7 +47,7 @@ class Constants:
     def __init__(self, kernel: Any, arguments: Mapping[Any, Any]) -> None:
         self.functions: list[Any] = []  # The kernel and its helpers, but for Triton's own.
         self._hidden: set[str] = set()
-        self._links: set[str] = set()
+        self._links: set[str] = set()  # Which of Triton's hashed helpers are one and the same.
         self._labels: dict[tuple[int, bool], tuple[str, object]] = {}
         self._words: set[str] = set()
         self._holders: list[tuple[str, object, set[str]]] = []  # With the attributes that have been looked at.
@@ -132,11 +133,11 @@ class Constants:
             self._note(label, _name_of(value), in_key=in_key)
         else:
             in_key &= is_direct or not (is_jit(value) or isinstance(value, types.FunctionType))
-            first, _ = self._labels.setdefault((id(value), in_key), (label, value))
-            if first == label:
-                self._visit_parts(label, value, in_key=in_key)
+            if (key := (id(value), in_key)) in self._labels:
+                (self._links if in_key else self._hidden).add(f"{label} is {self._labels[key][0]}")
             else:
-                (self._links if in_key else self._hidden).add(f"{label} is {first}")
+                self._labels[key] = label, value  # Keeping the value keeps its id from being used again.
+                self._visit_parts(label, value, in_key=in_key)
 
     def _visit_parts(self, label: str, value: Any, *, in_key: bool) -> None:
         if is_jit(value) or isinstance(value, types.FunctionType):
@@ -212,18 +213,6 @@ class Constants:
             self._hidden.add(f"{label} = {text}")
 
 
-_IMPLICIT_METHODS = {
-    "__call__",
-    "__getitem__",
-    "__getattr__",
-    "__index__",
-    "__int__",
-    "__float__",
-    "__bool__",
-    "__len__",
-}
-
-
 def _source_of(function: Any) -> str:
     return str(function.src) if is_jit(function) else textwrap.dedent(inspect.getsource(function))
 
@@ -267,7 +256,10 @@ def _is_tritons(value: Any) -> bool:
 
 def _is_library(value: Any) -> bool:
     module = module_of(value)
-    is_generated = module.startswith("torch._inductor.runtime.compile_tasks")
+    # Inductor's kernels are generated, and a function that `exec` made may claim to be built in.
+    is_generated = module.startswith("torch._inductor.runtime.compile_tasks") or (
+        module == "builtins" and is_jit(value)
+    )
     package = module.partition(".")[0]
     return not is_generated and (package in ("triton", "torch") or package in sys.stdlib_module_names)
 

@@ -163,8 +163,8 @@ def _decide(shop: Workshop, candidates: Candidates, key: dict[str, str]) -> Verd
         # The tuner's key need not cover every argument that decides what fits the GPU.
         shop.faults.warn_once(
             (candidates.name, "does not fit"),
-            f"the agreed winner of {candidates.name} does not fit this rank's arguments, so the ranks on which it "
-            "does not agree on another",
+            f"the agreed winner of {candidates.name} does not fit this rank's arguments, so another is chosen "
+            "for the ranks that it does not fit",
         )
         shop.supply.tally.add("fallbacks")
         tuning = tuning.next_round()
@@ -194,11 +194,16 @@ def _measure(candidates: Candidates, results: list[Verdict], build: Build | None
 def _leave_to_every_rank(shop: Workshop, candidates: Candidates, reason: str) -> Verdict:
     """The candidates are still compiled once, and before any is timed."""
     if shop.rank() == 0:
-        log.info("%s is timed on every rank, as %s", candidates.name, reason)
+        _say_once(f"{candidates.name} is timed on every rank, as {reason}")
     if not device.is_capturing():
         _help_compile(shop, candidates, candidates.tuning)
         shop.pool.wait_until_idle(shop.supply.wait_timeout_s() / 4, lambda: None)
     return ON_EVERY_RANK
+
+
+@functools.cache
+def _say_once(message: str) -> None:
+    log.info("%s", message)
 
 
 def _scout(shop: Workshop, candidates: Candidates, key: dict[str, str]) -> Verdict | None:
