@@ -35,8 +35,8 @@ from compile_once.core.exchange.claims import Claims
 from compile_once.core.exchange.patience import Patience
 from compile_once.core.exchange.session import Session
 from compile_once.core.faults import Faults
-from compile_once.core.items import Item, Kind
-from compile_once.core.supply import Supply
+from compile_once.core.items import JOB_ONLY, Item, Kind
+from compile_once.core.supply import JobSupply, Supply
 from compile_once.core.tally import Tally
 
 RANKS_PER_NODE = 8
@@ -103,10 +103,10 @@ class Meter:
         links.Keys.__init__, links.Link.polls = connect, polls
 
 
-def supply_for(root: Path, run: str, claims: Claims, tally: Tally) -> Supply:
+def supply_for(root: Path, run: str, claims: Claims, tally: Tally, kind: type[Supply] = Supply) -> Supply:
     (root / run).mkdir(parents=True)
     parts = {"faults": Faults(strict=True), "for_peers": dict, "since": 0, "usage": Usage(root, root / run)}
-    return Supply(root, root / run, tally=tally, peers=lambda: claims, wait_timeout_s=lambda: PATIENCE_S, **parts)
+    return kind(root, root / run, tally=tally, peers=lambda: claims, wait_timeout_s=lambda: PATIENCE_S, **parts)
 
 
 def settle(item: Item, outcome: Any) -> None:
@@ -142,15 +142,18 @@ def one_rank(plan: Plan, rank: int, together: Any) -> Counter[str]:
     for item in plan.items("inductor"):
         settle(item, supply.obtain(item))
 
+    agreements = supply_for(root / f".rank{rank}", "agreements", session.claims, tally, JobSupply)
     for tuner in range(TUNERS):
-        candidates, verdict = plan.items("candidate")[tuner::TUNERS], Item(f"winner-{tuner}", "winner", Kind.WINNER)
-        if not supply.find(verdict):
-            for item in candidates if supply.enlist(verdict) else ():
+        candidates = plan.items("candidate")[tuner::TUNERS]
+        agreed, stored = (Item(f"{prefix}{tuner}", "winner", Kind.WINNER) for prefix in (JOB_ONLY, "winner-"))
+        if not (verdict := agreements.find(agreed) or supply.find(stored)):
+            for item in candidates if supply.enlist(agreed) else ():
                 settle(item, supply.try_build(item))
-            if not isinstance(build := supply.obtain(verdict), Entry):
+            if not isinstance(verdict := agreements.obtain(agreed), Entry):
                 for item in candidates:
                     settle(item, supply.obtain(item))
-                build.finish({"winner.json": b"0" * 2000})
+                verdict = verdict.finish({"winner.json": b"0" * 2000})
+        supply.replace(stored, verdict.files)
         settle(candidates[0], supply.obtain(candidates[0]))
 
     session.post_figures(tally.counts())

@@ -69,6 +69,25 @@ else:
 
 
 WRAPPED = tl.constexpr(by_version)
+
+
+@tl.core.builtin
+def own_builtin(_builder=None, _semantic=None):
+    return tl.constexpr(NUMBER)
+
+
+@getattr(triton, "constexpr_function", triton.jit)
+def imports_a_constant():
+    from settings import TABLE
+
+    return TABLE["number"]
+
+
+@getattr(triton, "constexpr_function", triton.jit)
+def asks_the_environment():
+    from os import getenv
+
+    return int(getenv("NUMBER"))
 """
 
 # How a kernel can reach a value: the expression, and its argument `GIVEN`.
@@ -90,6 +109,9 @@ WAYS = {
     "module as an argument": ("GIVEN.NUMBER", "settings"),
     "field that is not shown": ("GIVEN.quiet", "settings.Config()"),
     "property": ("GIVEN.derived", "settings.Config()"),
+    "user's builtin": ("settings.own_builtin()", "0"),
+    "import in a constexpr function": ("settings.imports_a_constant()", "0"),
+    "environment": ("settings.asks_the_environment()", "0"),
     "closure": ("enclosed", "0"),
 }
 
@@ -156,7 +178,8 @@ def test_each_rank_and_each_later_job_runs_its_own_constant_however_the_kernel_r
     # The constant is edited to rank 1's, and node 0 still has its old kernels. Equal constants are shared.
     edited = cluster.run(job(1002), ranks=2, nodes=2)
     assert [way for way in stock[1] if edited[0][way] != stock[1][way]] == []
-    assert not edited.compilers[0]
+    unshared = f"way_{list(WAYS).index('environment')}"  # What a library's function gives cannot be known.
+    assert {each.name for each in edited.compiles if each.rank == 0} <= {unshared}
 
 
 PLAIN = """

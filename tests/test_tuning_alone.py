@@ -84,7 +84,8 @@ def test_a_warm_up_keeps_the_ranks_of_a_tuner_that_communicates_in_step(cluster,
             dist.all_reduce(gradient := torch.tensor([10.0]))
         return set(sums), gradient.item(), len(rank.gpu.timed) >= len(BLOCKS)
 
-    assert cluster.run(scenario, ranks=3, nodes=2).values == [({3}, 30, True)] * 3
+    outcome = cluster.run(scenario, ranks=3, nodes=2)
+    assert outcome.values == [({3}, 30, True)] * 3 and not outcome.warnings
 
 
 @needs_hooks
@@ -177,7 +178,13 @@ def test_only_what_the_kernel_or_a_hook_writes_is_copied(cluster):
             arguments["counter"].add_(1)
 
         source, counter, target = (torch.zeros(128) for _ in range(3))
-        rank.gpu.effect = lambda *_: (target.add_(1), source.numpy().fill(7))  # The second stands for a prefetcher.
+
+        def effect(*_):
+            target.add_(1)
+            if len(rank.gpu.launches) == 1:
+                source.numpy().fill(7)  # As a prefetcher on another thread would.
+
+        rank.gpu.effect = effect
         with compile_once.activate():
             triton.autotune(kernels.configs(BLOCKS), [], post_hook=count)(pointer_kernels.copy_over)[(1,)](
                 source, counter, target

@@ -11,7 +11,6 @@ import hashlib
 import inspect
 import numbers
 import os
-import sys
 import textwrap
 import types
 import uuid
@@ -21,17 +20,15 @@ from typing import Any
 import triton.language as tl
 
 from ..signals import suppress
-from . import references
-from .references import Reference, is_jit, module_of
+from . import libraries, references
+from .references import Reference, is_jit
 from .versions import triton_version
 
 MOST_VALUES = 20_000
 
 _PLAIN = (type(None), numbers.Number, str, bytes, range, slice, types.EllipsisType)
-# What these modules hold is settled by the versions of Triton, torch and Python, which are in every entry's place.
-_FIXED_MODULES = ("triton.language", "triton.experimental", "torch._inductor.runtime.triton_helpers")
-_USUAL_ALIASES = {"tl": "language", "gl": "language", "ttgl": "language", "tl_math": "math", "tldevice": "libdevice"}
 _IMPLICIT_METHODS = {f"__{name}__" for name in ("call", "getitem", "getattr", "index", "int", "float", "bool", "len")}
+_IMPURE_BUILTINS = ("open", "eval", "globals", "__import__")
 _THIS_RUN = uuid.uuid4().hex
 _ABSENT = object()
 
@@ -70,27 +67,35 @@ class Constants:
             self.functions.append(function)
         source, scope = references.parse(_source_of(function)), references.scope_of(function)
         self._words |= source.words
+        if source.imports:
+            scope = {**scope, **references.imported_by(source, scope)}
         for reference in source.references:
+            if reference.name in _IMPURE_BUILTINS and reference.is_called:
+                self._hidden.add(only_this_process())
             if reference.name in scope and _may_be_global(reference, scope[reference.name]):
                 self._follow(f"{label}/{reference}", function, reference, scope[reference.name], in_key=in_key)
 
     def _follow(self, label: str, function: Any, reference: Reference, value: Any, *, in_key: bool) -> None:
         if in_key and self._is_hashed_global(function, reference.name, value):
             return self._visit(label, value, in_key=True)
-        if _is_library_definition(value) and not _has_usual_name(reference.name, value, function):
-            self._hidden.add(f"{label}: {reference.name} is {_name_of(value)}")
-        is_fixed = _is_library_definition(value) or value is getattr(tl, reference.name, _ABSENT)
+        if libraries.is_definition(value) and not libraries.has_usual_name(reference.name, value, function):
+            self._hidden.add(f"{label}: {reference.name} is {libraries.name_of(value)}")
+        is_fixed = (libraries.is_definition(value) and libraries.is_pure(value)) or value is getattr(
+            tl, reference.name, _ABSENT
+        )
         for step in reference.steps:
             if is_jit(value) or (part := _step(value, step)) is _ABSENT:
                 break
             is_fixed = (
-                _is_fixed_module(value) if isinstance(value, types.ModuleType) else is_fixed and _is_tritons(value)
+                libraries.is_fixed_module(value)
+                if isinstance(value, types.ModuleType)
+                else is_fixed and libraries.is_tritons(value)
             )
             value = part
         if isinstance(value, types.ModuleType):
-            is_fixed = _is_fixed_module(value)
+            is_fixed = libraries.is_fixed_module(value)
         # A user may have put a function of their own into one of Triton's modules.
-        if not is_fixed or (callable(value) and not _is_library(value)):
+        if not is_fixed or (callable(value) and not libraries.provides(value)):
             is_hashed = is_jit(value) and self._hashes_helper(reference)
             is_hashed |= hasattr(value, "hash_attrs")  # An aggregate, whose methods Triton hashes.
             self._visit(label, value, in_key=in_key and is_hashed, is_direct=True)
@@ -117,20 +122,22 @@ class Constants:
             self._hidden.add(only_this_process())
         elif isinstance(value, tl.constexpr):
             self._visit(label, value.value, in_key=in_key)
-        elif isinstance(value, enum.Enum) and not _is_library(value):
+        elif isinstance(value, enum.Enum) and not libraries.provides(value):
             self._visit(f"{label}={value.name}", value.value, in_key=False)
         elif isinstance(value, _PLAIN):
             self._note(label, repr(value), in_key=in_key)
             if isinstance(value, str) and value.isidentifier():
                 self._words.add(value)
-        elif isinstance(value, types.MethodType | types.BuiltinMethodType) and not _is_library_definition(value):
+        elif isinstance(value, types.MethodType | types.BuiltinMethodType) and not libraries.is_definition(value):
             self._visit(f"{label}.self", value.__self__, in_key=False)
             self._visit(label, getattr(value, "__func__", value.__name__), in_key=False)
         elif is_jit(value) and hasattr(value, "__func__"):  # A bound `constexpr_function`.
             self._visit(f"{label}.self", value.__self__, in_key=False)
             self._visit(label, value.__func__, in_key=in_key, is_direct=is_direct)
-        elif _is_library_definition(value) and not isinstance(value, types.ModuleType):
-            self._note(label, _name_of(value), in_key=in_key)
+        elif libraries.is_definition(value) and not isinstance(value, types.ModuleType):
+            self._note(
+                label, libraries.name_of(value) if libraries.is_pure(value) else only_this_process(), in_key=in_key
+            )
         else:
             in_key &= is_direct or not (is_jit(value) or isinstance(value, types.FunctionType))
             if (key := (id(value), in_key)) in self._labels:
@@ -142,7 +149,11 @@ class Constants:
     def _visit_parts(self, label: str, value: Any, *, in_key: bool) -> None:
         if is_jit(value) or isinstance(value, types.FunctionType):
             return self._visit_function(label, value, in_key=in_key and is_jit(value))
-        self._note(label, _name_of(value if isinstance(value, type | types.ModuleType) else type(value)), in_key=in_key)
+        self._note(
+            label,
+            libraries.name_of(value if isinstance(value, type | types.ModuleType) else type(value)),
+            in_key=in_key,
+        )
         if type(value) is getattr(tl, "tuple", None):
             value = value.values
         if isinstance(value, Mapping):
@@ -164,11 +175,11 @@ class Constants:
             for index, method in enumerate(methods):
                 self._visit(f"{label}.{index}", method, in_key=in_key, is_direct=True)
             return self._visit_each(label, getattr(value, "__aggregate_defaults__", {}).items(), in_key=False)
-        elif _is_library(value) and not isinstance(value, types.SimpleNamespace):
+        elif libraries.provides(value) and not isinstance(value, types.SimpleNamespace):
             return self._note(label, only_this_process() if " at 0x" in repr(value) else repr(value), in_key=in_key)
         elif not isinstance(value, type):
             self._visit_fields(label, value, in_key=in_key)
-        if not _is_library(value):
+        if not libraries.provides(value):
             self._holders.append((label, value, set(_fields_of(value))))
             self._words |= {name for name in _defined_by_user(value) if name in _IMPLICIT_METHODS}
         return None
@@ -181,6 +192,7 @@ class Constants:
             self._note(label, only_this_process() if " at 0x" in repr(value) else repr(value), in_key=in_key)
 
     def _visit_function(self, label: str, function: Any, *, in_key: bool) -> None:
+        function = function if is_jit(function) else inspect.unwrap(function)  # As from `@tl.core.builtin`.
         try:
             source = _source_of(function)
             references.parse(source)
@@ -241,47 +253,10 @@ def _fields_of(value: Any) -> list[str]:
 
 def _defined_by_user(value: Any) -> dict[str, Any]:
     kinds = (value if isinstance(value, type) else type(value)).__mro__
-    return {name: part for kind in reversed(kinds) if not _is_library(kind) for name, part in vars(kind).items()}
+    return {name: part for kind in reversed(kinds) if not libraries.provides(kind) for name, part in vars(kind).items()}
 
 
 def _has_plain_repr(value: Any) -> bool:
     """Whether it is a dataclass whose text is the generated one, which shows its fields."""
     is_generated = hasattr(type(value).__repr__, "__wrapped__") and "__str__" not in _defined_by_user(value)
     return dataclasses.is_dataclass(value) and is_generated
-
-
-def _is_tritons(value: Any) -> bool:
-    return module_of(value).partition(".")[0] == "triton"
-
-
-def _is_library(value: Any) -> bool:
-    module = module_of(value)
-    # Inductor's kernels are generated, and a function that `exec` made may claim to be built in.
-    is_generated = module.startswith("torch._inductor.runtime.compile_tasks") or (
-        module == "builtins" and is_jit(value)
-    )
-    package = module.partition(".")[0]
-    return not is_generated and (package in ("triton", "torch") or package in sys.stdlib_module_names)
-
-
-def _is_library_definition(value: Any) -> bool:
-    if isinstance(value, types.BuiltinFunctionType):
-        return value.__self__ is None or isinstance(value.__self__, types.ModuleType)
-    return (isinstance(value, type | types.FunctionType | types.ModuleType) or is_jit(value)) and _is_library(value)
-
-
-def _is_fixed_module(module: types.ModuleType) -> bool:
-    return module.__name__ in ("triton", "math") or module.__name__.startswith(_FIXED_MODULES)
-
-
-def _has_usual_name(name: str, value: Any, reader: Any) -> bool:
-    """False for `exp = libdevice.fast_expf`, or for libdevice's `exp` where `tl` has its own."""
-    if module_of(reader).startswith("torch._inductor"):
-        return True
-    if isinstance(value, types.ModuleType):
-        return value.__name__.rpartition(".")[2] == _USUAL_ALIASES.get(name, name)
-    return value is getattr(tl, name) if hasattr(tl, name) else getattr(value, "__name__", None) == name
-
-
-def _name_of(value: Any) -> str:
-    return f"{module_of(value)}.{getattr(value, '__qualname__', None) or value.__name__}"

@@ -32,6 +32,7 @@ class Source:
     references: tuple[Reference, ...]
     words: frozenset[str]  # Its attribute names and strings: all that it may look up on an object that it is handed.
     literal_defaults: frozenset[str]  # The parameters whose default value stands in the source.
+    imports: tuple[ast.Import | ast.ImportFrom, ...]  # Only a function that runs as Python can have any.
 
 
 @functools.lru_cache(maxsize=1024)
@@ -51,7 +52,10 @@ def parse(text: str) -> Source:
     words = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
     words |= {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
     return Source(
-        tuple(dict.fromkeys(references)), frozenset(filter(str.isidentifier, words)), _literal_defaults(function.args)
+        tuple(dict.fromkeys(references)),
+        frozenset(filter(str.isidentifier, words)),
+        _literal_defaults(function.args),
+        tuple(node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)),
     )
 
 
@@ -63,6 +67,16 @@ def scope_of(function: Any) -> Mapping[str, Any]:
         with suppress(ValueError):  # The cell is still empty.
             closure[name] = cell.cell_contents
     return function.__globals__ | closure if closure else function.__globals__  # type: ignore[no-any-return]
+
+
+def imported_by(source: Source, scope: Mapping[str, Any]) -> dict[str, Any]:
+    """What the function's own imports give. Triton runs them too, if it comes to those lines."""
+    imported: dict[str, Any] = {}
+    for statement in source.imports:
+        with suppress(ImportError):
+            code = compile(ast.Module([statement], []), "<import>", "exec")
+            exec(code, {name: scope.get(name) for name in ("__name__", "__package__")}, imported)
+    return imported
 
 
 def is_jit(value: object) -> bool:
