@@ -252,6 +252,7 @@ def test_a_name_does_not_depend_on_what_was_compiled_before(cluster):
     assert ours.values == [{"first": stock[0]["first"], "second": stock[1]["second"]}] * 2
 
 
+@needs_triton_3
 @pytest.mark.any_stack
 def test_the_first_kernel_of_a_new_worker_is_not_taken_for_another(cluster):
     """Its hooks are installed after that kernel has been hashed."""

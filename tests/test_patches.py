@@ -75,7 +75,6 @@ def test_missing_targets_give_one_warning_for_the_lost_feature_and_the_job_goes_
     assert outcome[0] in (32, 64)
 
 
-@pytest.mark.any_stack
 def test_doctor_shows_each_missing_target(cluster):
     def scenario(rank):
         from compile_once.cli.main import main

@@ -60,7 +60,13 @@ def _check_triton() -> list[Finding]:
 
 
 def _check_patches(timeout_s: float) -> list[Finding]:
-    lost = _in_child(lambda: [patch_targets.describe_missing(*each) for each in patch_targets.all_missing()], timeout_s)
+    def look() -> list[str]:
+        from torch._inductor import config
+
+        config.compile_threads = 1  # Older versions start their workers as they are imported.
+        return [patch_targets.describe_missing(*each) for each in patch_targets.all_missing()]
+
+    lost = _in_child(look, timeout_s)
     if isinstance(lost, str):
         return [warning("patches", f"importing what is patched {lost}", "Reinstall the package that failed.")]
     return [warning("patches", text, patch_targets.CURE) for text in lost] or [
