@@ -16,28 +16,36 @@ from rig.ranks import wait_until
 from rig.stack import TRITON
 
 
-def signal_when_in(function):
+def signal_when_in(function, ended):
     """Sends SIGTERM once the main thread is inside a function of that name."""
 
     def is_there():
         top = sys._current_frames()[threading.main_thread().ident]
         return any(frame.f_code.co_name == function for frame, _ in traceback.walk_stack(top))
 
-    send = lambda: (wait_until(is_there), signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM))
+    def send():
+        wait_until(is_there)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
+        # Python does not notice a signal that comes just before it blocks, until another one interrupts the wait.
+        while not ended.wait(0.2):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+
+    signal.signal(signal.SIGUSR1, lambda *_: None)
     threading.Thread(target=send, daemon=True).start()
 
 
 def stopped_in(function, action, kind):
     """Gives whether the handler's own exception, unchanged, came out of `action`."""
-    error = kind("preempted")
+    error, ended = kind("preempted"), threading.Event()
 
     def handler(*_):
         raise error
 
     signal.signal(signal.SIGTERM, handler)
     with pytest.raises(kind) as caught:
-        signal_when_in(function)
+        signal_when_in(function, ended)
         action()
+    ended.set()
     return caught.value is error and not hasattr(error, "__notes__")
 
 
