@@ -119,6 +119,24 @@ def test_it_passes_a_neighbours_lock_the_archive_a_probe_and_a_timing(cluster):
     assert cluster.run(scenario, timeout_s=100)[0] == [True] * 4
 
 
+@pytest.mark.any_stack
+def test_a_rank_that_is_stopped_on_its_way_out_of_a_barrier_is_not_waited_for(cluster):
+    def scenario(rank):
+        def leave():
+            with job.barrier("step"):
+                rank.meet("inside")
+
+        with compile_once.activate() as job:
+            rank.init_group()
+            if rank.index:
+                job._activation.check_graphs = stuck
+            passed = stopped_in("stuck", leave, RuntimeError) if rank.index else leave() is None
+            rank.meet("done")
+        return passed
+
+    assert cluster.run(scenario, ranks=2, timeout_s=30).values == [True, True]
+
+
 def stuck(*_, **__):
     threading.Event().wait()
 

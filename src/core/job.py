@@ -98,8 +98,9 @@ class Job:
             return
         from .exchange.barrier import Visit
 
-        with live.scope():
-            visit = Visit(link, name) if (link := live.membership.link()) else None
+        with live.scope(), contextlib.ExitStack() as on_exit:
+            link = live.membership.link()
+            visit = on_exit.enter_context(contextlib.closing(Visit(link, name))) if link else None
             try:
                 yield
             except BaseException as error:

@@ -27,6 +27,7 @@ class Visit:
         self._name = name
         self._rank, self._world_size = link.seat.rank, link.seat.world_size
         self._base, self._number = "", 0
+        self._has_left = False
         self._entered = link.submit(self._enter)
 
     def fail(self, error: str) -> None:
@@ -34,10 +35,14 @@ class Visit:
         self._link.result(self._entered)
         self._link.call(partial(self._decide, verdict=f"rank {self._rank} failed with {error}"))
 
+    def close(self) -> None:
+        """Count this rank as having left, if it has not, as when a signal came on its way out. Does not wait."""
+        self._link.submit(self._sign_out)
+
     def leave(self, timeout_s: float) -> str | None:
         """Wait for the other ranks. Gives what went wrong, unless all of them came."""
         self._link.result(self._entered)
-        self._link.call(partial(self._sign, roster="left", amount=_LEFT))
+        self._link.call(self._sign_out)
         started = changed = time.monotonic()
         seen, noticed = None, False
         for now in self._link.polls():
@@ -64,6 +69,11 @@ class Visit:
         self._base = f"{sign_in(keys, self._link.seat)}/barrier/{quote(self._name, safe='', errors='replace')}"
         self._number = int(keys.swap(f"{self._base}/round", "", "0"))
         self._sign(keys, "entered", 1)
+
+    def _sign_out(self, keys: Keys) -> None:
+        if not self._has_left:
+            self._has_left = True
+            self._sign(keys, "left", _LEFT)
 
     def _sign(self, keys: Keys, roster: str, amount: int) -> None:
         keys.append(self._key(roster), f"{self._rank} ")
