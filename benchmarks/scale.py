@@ -88,10 +88,10 @@ class Meter:
     def install(cls) -> None:
         stock = links.Keys.__init__
 
-        def connect(keys: Any, seat: links.Seat, timeout_s: float) -> None:
-            stock(keys, seat, timeout_s)
-            keys._store = cls(keys._store, seat.rank)
-            keys._compare_set = keys._store.compare_set
+        def connect(keys: Any, seat: links.Seat, *rest: Any) -> None:
+            stock(keys, seat, *rest)
+            keys._client = cls(keys._client, seat.rank)
+            keys._send_compare_set = keys._client.compare_set
 
         def polls(link: links.Link, *wake: Any) -> Iterator[float]:
             for number, now in enumerate(stock_polls(link, *wake)):
