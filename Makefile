@@ -26,10 +26,10 @@ test-composer test-legacy: test-%: $(VENVS)/%/.ready
 	$(<D)/bin/python $(PYTEST) -m "$(EVERY_STACK)"
 
 test-foundry: $(VENVS)/foundry/.ready
-	$(<D)/bin/python $(PYTEST) -m foundry tests/test_foundry.py
+	$(<D)/bin/python $(PYTEST) -m foundry tests/callbacks/test_foundry.py
 
 test-gpu: $(VENVS)/gpu/.ready
-	$(<D)/bin/python $(PYTEST) -m gpu tests/test_gpu.py tests/test_gpu_tuning.py tests/test_cold_start.py
+	$(<D)/bin/python $(PYTEST) -m gpu tests/end_to_end/test_gpu.py tests/end_to_end/test_gpu_autotune.py tests/end_to_end/test_cold_start.py
 
 test-nfs: $(VENVS)/current/.ready
 	PYTHONPATH="tests:$$PYTHONPATH" nice $(<D)/bin/python -m nfs $(ARGS)
@@ -44,6 +44,7 @@ lint: $(VENVS)/current/.ready
 	$(<D)/bin/ruff check .
 	$(<D)/bin/ruff format --check .
 	$(<D)/bin/mypy
+	$(<D)/bin/lint-imports --no-cache
 
 benchmark: $(VENVS)/gpu/.ready
 	$(<D)/bin/python benchmarks/cold_start.py $(ARGS)

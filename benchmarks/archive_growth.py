@@ -18,9 +18,9 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
 
 import compile_once
+from compile_once.core.archive.formats.kernels import PackIndex, PackWriter
+from compile_once.core.archive.storage import open_storage
 from compile_once.core.cache import entry
-from compile_once.core.cache.archive.kernels import Collection, Contribution
-from compile_once.core.cache.archive.storage import open_storage
 
 ENTRIES_OF_A_JOB = 300
 ENTRY_BYTES = 10_000
@@ -57,11 +57,11 @@ def add_other_jobs(archive: str, jobs: range) -> None:
     storage = open_storage(archive)
     (stack,) = storage.list("v1")
     for job in jobs:
-        collection, dice = Collection(storage, stack.name, print), random.Random(job)
+        collection, dice = PackIndex(storage, stack.name, print), random.Random(job)
         names = [dice.randbytes(26).hex() for _ in range(ENTRIES_OF_A_JOB)]
         with tempfile.TemporaryDirectory() as scratch:
             entries = ((name, entry.encode(name, {"binary": dice.randbytes(ENTRY_BYTES)})) for name in names)
-            Contribution(collection, Path(scratch)).add(entries)
+            PackWriter(collection, Path(scratch)).add(entries)
             collection.update_catalogue(Path(scratch))
 
 

@@ -25,19 +25,17 @@ from typing import Any
 import psutil
 from torch.distributed import TCPStore
 
-from compile_once.core.cache import node
-from compile_once.core.cache.node import Entry
+from compile_once.core.cache import node_cache
+from compile_once.core.cache.node_cache import Entry
 from compile_once.core.cache.usage import Usage
-from compile_once.core.exchange import barrier
-from compile_once.core.exchange import link as links
-from compile_once.core.exchange.barrier import Visit
+from compile_once.core.distributed import barrier, store
+from compile_once.core.distributed.barrier import Barrier
 from compile_once.core.exchange.claims import Claims
-from compile_once.core.exchange.patience import Patience
 from compile_once.core.exchange.session import Session
-from compile_once.core.faults import Faults
-from compile_once.core.items import JOB_ONLY, Item, Kind
-from compile_once.core.supply import JobSupply, Supply
-from compile_once.core.tally import Tally
+from compile_once.core.exchange.wait_policy import WaitPolicy
+from compile_once.core.reporting.stats import Stats
+from compile_once.core.shared_cache import JOB_ONLY, EntryKey, EntryKind, JobOnlyCache, SharedCache
+from compile_once.core.utils.faults import Faults
 
 RANKS_PER_NODE = 8
 RANKS_PER_PROCESS = 64
@@ -45,7 +43,7 @@ WORKERS = 16  # Inductor's, which by default only rank 0 starts.
 TUNERS = 4
 COMPILE_S = 0.3
 KERNEL_BYTES = 30_000
-PATIENCE_S = 3000.0
+TIMEOUT_S = 3000.0
 FORK = multiprocessing.get_context("fork")
 
 
@@ -57,9 +55,9 @@ class Plan:
     port: int
     folder: Path
 
-    def items(self, kind: str) -> list[Item]:
+    def keys(self, kind: str) -> list[EntryKey]:
         """A third each are eager kernels, Inductor's kernels and autotune candidates."""
-        return [Item(f"{kind}-{number}", kind, Kind.KERNEL) for number in range(self.kernels // 3)]
+        return [EntryKey(f"{kind}-{number}", kind, EntryKind.KERNEL) for number in range(self.kernels // 3)]
 
 
 class Meter:
@@ -86,91 +84,92 @@ class Meter:
 
     @classmethod
     def install(cls) -> None:
-        stock = links.Keys.__init__
+        original = store.StoreConnection.__init__
 
-        def connect(keys: Any, seat: links.Seat, *rest: Any) -> None:
-            stock(keys, seat, *rest)
-            keys._client = cls(keys._client, seat.rank)
-            keys._send_compare_set = keys._client.compare_set
+        def connect(connection: Any, rank_info: store.RankInfo, *rest: Any) -> None:
+            original(connection, rank_info, *rest)
+            connection._prefixed = cls(connection._prefixed, rank_info.rank)
+            connection._send_compare_set = connection._prefixed.compare_set
 
-        def polls(link: links.Link, *wake: Any) -> Iterator[float]:
-            for number, now in enumerate(stock_polls(link, *wake)):
+        def polls(client: store.StoreClient, *wake: Any) -> Iterator[float]:
+            for number, now in enumerate(original_polls(client, *wake)):
                 with cls.lock:
-                    cls.counts[link.seat.rank, "polls"] += number > 0
+                    cls.counts[client.rank, "polls"] += number > 0
                 yield now
 
-        stock_polls = links.Link.polls
-        links.Keys.__init__, links.Link.polls = connect, polls
+        original_polls = store.StoreClient.polls
+        store.StoreConnection.__init__, store.StoreClient.polls = connect, polls
 
 
-def supply_for(root: Path, run: str, claims: Claims, tally: Tally, kind: type[Supply] = Supply) -> Supply:
+def cache_for(root: Path, run: str, claims: Claims, stats: Stats, kind: Any = SharedCache) -> SharedCache:
     (root / run).mkdir(parents=True)
-    parts = {"faults": Faults(strict=True), "for_peers": dict, "since": 0, "usage": Usage(root, root / run)}
-    return kind(root, root / run, tally=tally, peers=lambda: claims, wait_timeout_s=lambda: PATIENCE_S, **parts)
+    parts = {"faults": Faults(strict=True), "to_send": dict, "since": 0, "usage": Usage(root, root / run)}
+    return kind(root, root / run, stats=stats, get_claims=lambda: claims, wait_timeout_s=lambda: TIMEOUT_S, **parts)
 
 
-def settle(item: Item, outcome: Any) -> None:
+def settle(key: EntryKey, outcome: Any) -> None:
     if outcome and not isinstance(outcome, Entry):
         time.sleep(COMPILE_S)
-        outcome.finish({"binary": random.Random(item.name).randbytes(KERNEL_BYTES)})
+        outcome.publish({"binary": random.Random(key.name).randbytes(KERNEL_BYTES)})
 
 
 def one_rank(plan: Plan, rank: int, together: Any) -> Counter[str]:
-    root, tally = plan.folder / str(rank // RANKS_PER_NODE), Tally()
-    link = links.Link(links.Seat("127.0.0.1", plan.port, rank, plan.ranks), PATIENCE_S)
-    patience = Patience(PATIENCE_S, lambda: PATIENCE_S)  # Ranks that share a CPU must not take a slow peer for dead.
+    root, stats = plan.folder / str(rank // RANKS_PER_NODE), Stats()
+    client = store.StoreClient(store.RankInfo("127.0.0.1", plan.port, rank, plan.ranks), TIMEOUT_S)
+    # Ranks that share a CPU must not take a slow peer for dead.
+    wait_policy = WaitPolicy(TIMEOUT_S, lambda: TIMEOUT_S)
     session = Session(
-        link, node_id=root.name, cpu_pool_id="", stack="", patience=patience, store_bytes=plan.store_bytes
+        client, node_id=root.name, cpu_pool_id="", stack="", wait_policy=wait_policy, store_bytes=plan.store_bytes
     )
-    supply = supply_for(root, f".rank{rank}", session.claims, tally)
-    session.serve_node(list, supply.encoded)
+    cache = cache_for(root, f".rank{rank}", session.claims, stats)
+    session.serve_node(lambda _: [], cache.encoded)
     together.wait()
-    visit = Visit(link, "step")
+    step_barrier = Barrier(client, "step")
 
-    for item in plan.items("eager"):
-        settle(item, supply.obtain(item))
+    for key in plan.keys("eager"):
+        settle(key, cache.get_or_claim(key))
 
     def worker(number: int) -> Claims:
-        claims = session.worker_pass().connect("", 0, plan.store_bytes)
-        own = supply_for(root, f".worker{number}", claims, tally)
-        for item in plan.items("inductor")[number::WORKERS]:
-            settle(item, own.obtain(item))
+        claims = session.session_info().connect("", 0, plan.store_bytes)
+        own = cache_for(root, f".worker{number}", claims, stats)
+        for key in plan.keys("inductor")[number::WORKERS]:
+            settle(key, own.get_or_claim(key))
         return claims
 
     with ThreadPoolExecutor(WORKERS) as pool:
         workers = list(pool.map(worker, range(WORKERS if rank == 0 else 0)))
-    for item in plan.items("inductor"):
-        settle(item, supply.obtain(item))
+    for key in plan.keys("inductor"):
+        settle(key, cache.get_or_claim(key))
 
-    agreements = supply_for(root / f".rank{rank}", "agreements", session.claims, tally, JobSupply)
+    job_cache = cache_for(root / f".rank{rank}", "agreements", session.claims, stats, JobOnlyCache)
     for tuner in range(TUNERS):
-        candidates = plan.items("candidate")[tuner::TUNERS]
-        agreed, stored = (Item(f"{prefix}{tuner}", "winner", Kind.WINNER) for prefix in (JOB_ONLY, "winner-"))
-        if not (verdict := agreements.find(agreed) or supply.find(stored)):
-            for item in candidates if supply.enlist(agreed) else ():
-                settle(item, supply.try_build(item))
-            if not isinstance(verdict := agreements.obtain(agreed), Entry):
-                for item in candidates:
-                    settle(item, supply.obtain(item))
-                verdict = verdict.finish({"winner.json": b"0" * 2000})
-        supply.replace(stored, verdict.files)
-        settle(candidates[0], supply.obtain(candidates[0]))
+        candidates = plan.keys("candidate")[tuner::TUNERS]
+        agreed, stored = (EntryKey(f"{prefix}{tuner}", "winner", EntryKind.WINNER) for prefix in (JOB_ONLY, "winner-"))
+        if not (result := job_cache.get(agreed) or cache.get(stored)):
+            for key in candidates if cache.should_help(agreed) else ():
+                settle(key, cache.try_claim(key))
+            if not isinstance(result := job_cache.get_or_claim(agreed), Entry):
+                for key in candidates:
+                    settle(key, cache.get_or_claim(key))
+                result = result.publish({"winner.json": b"0" * 2000})
+        cache.replace(stored, result.files)
+        settle(candidates[0], cache.get_or_claim(candidates[0]))
 
-    session.post_figures(tally.counts())
-    assert visit.leave(PATIENCE_S) is None
+    session.post_figures(stats.counts())
+    assert step_barrier.leave(TIMEOUT_S) is None
     session.all_figures()  # As when every rank prints the report.
     together.wait()
     together.wait()  # The parent reads the server's figures in between.
-    session.stop_serving()
-    for claims in (*workers, session.claims):
-        claims.link.close()
-    return Counter(tally.counts())
+    session.close()
+    for claims in workers:
+        claims.client.close()
+    return Counter(stats.counts())
 
 
 def some_ranks(plan: Plan, ranks: range, processes: Any, results: Any) -> None:
-    barrier.ABSENT_S = node.WRITE_LOCK_S = PATIENCE_S
+    barrier.ABSENT_TIMEOUT_S = node_cache.WRITE_LOCK_S = TIMEOUT_S
     # A thousand threads that look at their node's disk as often as a rank does would leave no CPU for anything else.
-    node._POLL_S = links._GLANCE_S = max(links._GLANCE_S, plan.ranks / 2000)
+    node_cache._POLL_S = store._WAKE_CHECK_S = max(store._WAKE_CHECK_S, plan.ranks / 2000)
     Meter.install()
     together = threading.Barrier(len(ranks), action=processes.wait)
 
@@ -183,8 +182,8 @@ def some_ranks(plan: Plan, ranks: range, processes: Any, results: Any) -> None:
             os._exit(1)
 
     with ThreadPoolExecutor(len(ranks)) as pool:
-        tallies = list(pool.map(run, ranks))
-    results.put((Meter.counts, sum(tallies, Counter())))
+        all_stats = list(pool.map(run, ranks))
+    results.put((Meter.counts, sum(all_stats, Counter())))
 
 
 def serve(ports: Any) -> None:
@@ -201,13 +200,13 @@ def measure(ranks: int, kernels: int, store_mb: float) -> dict[str, Any]:
     port, server, cpus = results.get(), psutil.Process(host.pid), sorted(os.sched_getaffinity(0))
     with tempfile.TemporaryDirectory() as folder:
         plan = Plan(ranks, kernels, int(store_mb * 1e6), port, Path(folder))
-        crowd = [
+        children = [
             FORK.Process(target=some_ranks, args=(plan, share, together, results), daemon=True) for share in shares
         ]
         other = TCPStore("127.0.0.1", port, wait_for_workers=False)
         idle_rss, idle_sockets = server.memory_info().rss, len(server.net_connections())
         os.sched_setaffinity(0, cpus[1:] or cpus)
-        for process in crowd:
+        for process in children:
             process.start()
         # The store and its other client get a core to themselves, as they would on a real host.
         for thread in (0, *(thread.id for thread in server.threads())):
@@ -215,7 +214,7 @@ def measure(ranks: int, kernels: int, store_mb: float) -> dict[str, Any]:
         together.wait()
         started, cpu_s = time.monotonic(), sum(server.cpu_times()[:2])
         latencies, peak_rss = [], 0
-        while together.n_waiting < len(crowd) and all(process.is_alive() for process in crowd):
+        while together.n_waiting < len(children) and all(process.is_alive() for process in children):
             before = time.perf_counter()
             other.check(["heartbeat"])
             latencies.append(1e3 * (time.perf_counter() - before))
@@ -226,8 +225,8 @@ def measure(ranks: int, kernels: int, store_mb: float) -> dict[str, Any]:
         connections = len(server.net_connections()) - idle_sockets
         held = sum(len(key) + len(other.compare_set(key, "?", "?")) for key in other.list_keys())
         together.wait()
-        counts, tally = (sum(each, Counter()) for each in zip(*(results.get() for _ in crowd), strict=True))
-        for process in crowd:
+        counts, stats = (sum(each, Counter()) for each in zip(*(results.get() for _ in children), strict=True))
+        for process in children:
             process.join()
     host.kill()
     os.sched_setaffinity(0, cpus)
@@ -235,8 +234,8 @@ def measure(ranks: int, kernels: int, store_mb: float) -> dict[str, Any]:
     return {
         "ranks": ranks,
         "store limit MB": store_mb,
-        "compiles": tally["compiled"],
-        "fallbacks": tally["fallbacks"],
+        "compiles": stats["compiled"],
+        "fallbacks": stats["fallbacks"],
         "connections per rank": round(connections / ranks, 2),
         "requests per rank": round(total("requests") / ranks),
         "repeated polls per rank": round(total("polls") / ranks),

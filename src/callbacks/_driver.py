@@ -1,4 +1,4 @@
-"""Drives a job from a trainer's hooks, where a block starts in one hook and ends in another."""
+"""What all trainers' callbacks share. They open a job's scope in one hook and close it in another."""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -7,18 +7,21 @@ from typing import Any
 from torch import nn
 
 from ..core import settings
-from ..core.job import Job, activate
-from ..core.log import describe
+from ..core.job import Job, activate, live_activation
 from ..core.report import Report
-from ..core.signals import raise_if_from_signal
-from ..core.warmup.passes import WarmUp
-from ..core.warmup.rehearsal import copy_of
+from ..core.utils.log import describe
+from ..core.utils.signals import raise_if_from_signal
+from ..core.warmup.dry_run import copy_batch
+from ..core.warmup.passes import WarmUp, warn_of_skip
 
 MetricsSink = Callable[[dict[str, float]], object]
 
 
 class Driver:
-    """Activates when it is constructed or unpickled, since models and datasets are built before any hook."""
+    """Turns a trainer's hooks into calls on a job.
+
+    It activates when it is constructed or unpickled, since models and datasets are built before any hook runs.
+    """
 
     def __init__(self, keywords: Mapping[str, Any]) -> None:
         self.keywords = settings.validate(keywords)
@@ -43,7 +46,7 @@ class Driver:
         self._block.__exit__(type(error) if error else None, error, error.__traceback__ if error else None)
 
     def begin_step(self, phase: str, number: int) -> None:
-        """A phase's first step since `start_loop` is a compile scope."""
+        """The first step of a phase since `start_loop` is expected to compile."""
         self._phase = phase
         self._is_first = phase not in self._in_this_loop
         self._in_this_loop.add(phase)
@@ -65,17 +68,20 @@ class Driver:
         return is_due
 
     def warm_up(self, step: Callable[[Any], object], batch: object, model: nn.Module) -> None:
-        """Rehearse `step`, which is given a copy of `batch`. Each pass's is made now, while all can still skip."""
+        """Rehearse `step` on a copy of `batch`. Both passes' copies are made first, while all ranks can still skip."""
         copies, obstacle = [], None
         try:
-            copies = [copy_of(batch), copy_of(batch)]
+            copies = [copy_batch(batch), copy_batch(batch)]
         except Exception as error:
             raise_if_from_signal(error)
             obstacle = f"the batch cannot be copied ({describe(error)})"
-        self.job._warm_up(WarmUp(lambda: step(copies.pop()), [model], self._phase, obstacle))
+        if live := live_activation(self.job):
+            live.warm_up(WarmUp(lambda: step(copies.pop()), [model], self._phase, obstacle))
 
     def skip_warm_up(self, reason: str) -> None:
-        self.job._skip_warm_up(reason)
+        """Only for a reason that every rank has, since the others are not told."""
+        if live := live_activation(self.job):
+            warn_of_skip(live.faults, reason)
 
     def log_figures(self, sink: MetricsSink | None) -> None:
         if sink and not self.job.settings.disable and (metrics := self.job.report().metrics()) != self._logged:
@@ -88,9 +94,6 @@ class Driver:
         finally:
             self.job.__exit__(type(error) if error else None, error, None)
 
-    def report(self) -> Report:
-        return self.job.report()
-
     def _reset(self) -> None:
         self.job = activate(**self.keywords)
         self._in_this_loop: set[str] = set()
@@ -98,3 +101,19 @@ class Driver:
         self._phase = ""
         self._is_first = False
         self._logged = None
+
+
+class Adapter:
+    """The constructor and the public methods that every trainer's `CompileOnce` has."""
+
+    @settings.method_takes(settings.Settings)
+    def __init__(self, **keywords: Any) -> None:
+        self._driver = Driver(keywords)
+
+    @property
+    def job(self) -> Job:
+        """The current job, or the last one after the trainer has closed it."""
+        return self._driver.job
+
+    def report(self) -> Report:
+        return self.job.report()

@@ -13,12 +13,9 @@ except ModuleNotFoundError as error:
         raise
     raise ImportError("The Composer algorithm needs Composer, which is not installed: pip install mosaicml") from None
 
-from ..core.job import Job
 from ..core.patches import Patches
-from ..core.phases import SETUP
-from ..core.report import Report
-from ..core.settings import Settings, method_takes
-from ._driver import Driver, MetricsSink
+from ..core.reporting.phases import SETUP
+from ._driver import Adapter, MetricsSink
 
 _STEP_STARTS = {Event.BATCH_START, Event.EVAL_BATCH_START, Event.PREDICT_BATCH_START}
 _STEP_ENDS = {Event.BATCH_END, Event.EVAL_BATCH_END, Event.PREDICT_BATCH_END}
@@ -28,23 +25,13 @@ _RUN_ENDS = {Event.FIT_END, Event.EVAL_STANDALONE_END, Event.PREDICT_END}
 _EVENTS = {Event.INIT, Event.AFTER_LOAD} | _STEP_STARTS | _STEP_ENDS | _FORWARDS | _LOOP_STARTS | _RUN_ENDS
 
 
-class _Adapter:
-    @method_takes(Settings)
-    def __init__(self, **keywords: Any) -> None:
-        self._driver = Driver(keywords)
+class _ComposerAdapter(Adapter):
+    """The handling of events that the algorithm and the callback share."""
 
     def __repr__(self) -> str:
         """Composer stores this in checkpoints."""
         keywords = ", ".join(f"{name}={value!r}" for name, value in self._driver.keywords.items())
         return f"{type(self).__name__}({keywords})"
-
-    @property
-    def job(self) -> Job:
-        """The current job, or the last one after the trainer has closed."""
-        return self._driver.job
-
-    def report(self) -> Report:
-        return self._driver.report()
 
     def _handle(self, event: Any, state: Any, logger: Any) -> None:
         driver = self._driver
@@ -70,7 +57,7 @@ class _Adapter:
             self._driver.warm_up(functools.partial(_rehearse, event, state, model), state.batch, state.model)
 
 
-class CompileOnce(_Adapter, Algorithm):  # type: ignore[misc]
+class CompileOnce(_ComposerAdapter, Algorithm):  # type: ignore[misc]
     """Compiles each Triton kernel once per job. The keywords are the fields of `compile_once.Settings`.
 
     Construct it before the model: the constructor already places the caches and guards the workers. It changes
@@ -86,7 +73,7 @@ class CompileOnce(_Adapter, Algorithm):  # type: ignore[misc]
         self._handle(event, state, logger)
 
 
-class CompileOnceCallback(_Adapter, Callback):  # type: ignore[misc]
+class CompileOnceCallback(_ComposerAdapter, Callback):  # type: ignore[misc]
     """`CompileOnce` for where only callbacks are taken. The keywords are the fields of `compile_once.Settings`."""
 
     def run_event(self, event: Any, state: Any, logger: Any) -> None:
@@ -97,7 +84,7 @@ class CompileOnceCallback(_Adapter, Callback):  # type: ignore[misc]
 
 
 class CompileOnceCloser(Callback):  # type: ignore[misc]
-    """Composer tells callbacks that the trainer is closing, but not algorithms."""
+    """A callback that closes the job, since Composer does not tell algorithms that the trainer is closing."""
 
     def __init__(self, close: Callable[[], None]) -> None:
         self._close: Callable[[], None] | None = close
@@ -118,7 +105,7 @@ def _step_of(event: Any, state: Any) -> tuple[str, int]:
 
 
 def _rehearse(event: Any, state: Any, model: Any, batch: Any) -> None:
-    """The trainer's own pass over the current microbatch, without its events and metrics."""
+    """Repeat the trainer's pass over the current microbatch, without its events and metrics."""
     with get_precision_context(state.precision, state.precision_config):
         outputs = model.eval_forward(batch) if event.is_eval else state.model(batch)
         if event != Event.BEFORE_FORWARD:

@@ -8,12 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..core.job import Job
 from ..core.patches import Patches
-from ..core.phases import SETUP
-from ..core.report import Report
-from ..core.settings import Settings, method_takes
-from ._driver import Driver, MetricsSink
+from ..core.reporting.phases import SETUP
+from ._driver import Adapter, MetricsSink
 
 _PACKAGES = [
     name for name in ("lightning.pytorch", "pytorch_lightning") if importlib.util.find_spec(name.split(".")[0])
@@ -30,24 +27,13 @@ else:
 _REHEARSABLE = {"SingleDeviceStrategy", "DDPStrategy", "FSDPStrategy", "ModelParallelStrategy"}
 
 
-class CompileOnce(_Callback):
+class CompileOnce(Adapter, _Callback):
     """Compiles each Triton kernel once per job. The keywords are the fields of `compile_once.Settings`.
 
     Construct it before the model: the constructor already places the caches and guards the workers.
     """
 
-    @method_takes(Settings)
-    def __init__(self, **keywords: Any) -> None:
-        self._driver = Driver(keywords)
-        self._patches = Patches()
-
-    @property
-    def job(self) -> Job:
-        """The current job, or the last one after a run has ended."""
-        return self._driver.job
-
-    def report(self) -> Report:
-        return self._driver.report()
+    _patches = Patches()  # Stays empty: `_before_next` gives each instance its own.
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._driver.begin(self._driver.open().barrier(SETUP))
@@ -92,7 +78,7 @@ class CompileOnce(_Callback):
     on_validation_start = on_test_start = on_predict_start = _start_loop
 
     def _set_up_strategy(self, set_up: Callable[..., None], trainer: Any) -> None:
-        # Ranks meet before the wrapper's first collective. FSDP may launch kernels as it wraps, hence a scope again.
+        # This ends the barrier before DDP's first collective, and opens a new scope since FSDP may launch kernels.
         self._driver.begin(self.job.step(SETUP, 0, first=True))
         set_up(trainer)
         self._driver.end()
@@ -108,7 +94,7 @@ class CompileOnce(_Callback):
             self._before_next(trainer.strategy, method, functools.partial(self._rehearse_then_step, trainer))
 
     def _rehearse_then_step(self, trainer: Any, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        def rehearsal(arguments: Any) -> None:
+        def dry_run(arguments: Any) -> None:
             output = step(*arguments[0], **arguments[1])
             loss = output.get("loss") if isinstance(output, Mapping) else output
             if trainer.training and isinstance(loss, torch.Tensor) and loss.requires_grad:
@@ -120,7 +106,7 @@ class CompileOnce(_Callback):
             muted.set(trainer, "_loggers", [dummy() for _ in trainer.loggers])
             if trainer._results is not None:
                 muted.set(trainer._results, "log", torch.compiler.disable(lambda *_, **__: None))  # type: ignore[no-untyped-call]
-            self._driver.warm_up(rehearsal, (args, kwargs), trainer.strategy.model)
+            self._driver.warm_up(dry_run, (args, kwargs), trainer.strategy.model)
         return step(*args, **kwargs)
 
     def _before_next(self, strategy: Any, method: str, hook: Callable[..., Any]) -> None:
@@ -148,7 +134,7 @@ def _why_not_rehearsable(trainer: Any, method: str) -> str | None:
 
 
 def _sink(trainer: Any) -> MetricsSink | None:
-    """`LightningModule.log` raises in most hooks, and would show up in `callback_metrics`."""
+    """Writes to the loggers directly. `LightningModule.log` raises in most hooks, and would fill `callback_metrics`."""
 
     def log_metrics(metrics: dict[str, float]) -> None:
         for logger in trainer.loggers:

@@ -1,4 +1,4 @@
-"""`compile-once cache`: looks after this node's caches and an archive."""
+"""`compile-once cache`: shows, checks and shrinks this node's caches and an archive."""
 
 import argparse
 import os
@@ -7,29 +7,31 @@ from collections.abc import Callable
 from typing import Any
 
 from ..core import settings as settings_module
-from ..core.archiving.site import default_archive
-from ..core.cache.archive.storage import is_url, open_storage, without_password
+from ..core.archive.location import default_archive
+from ..core.archive.storage import is_url, open_storage, without_password
+from ..core.compilers.locations import INDUCTOR, TRITON
 from ..core.errors import CompileOnceError
-from ..core.log import describe
 from ..core.settings import Settings
-from ..core.values import OFF
-from . import node_caches, shell
-from .stock import ArchiveStock, Piece, Stock
+from ..core.utils.log import describe
+from ..core.utils.parsing import OFF
+from ..core.utils.text import table
+from . import _caches, _common
+from ._caches import ArchiveView, CacheView, StoredItem
 
 _KEPT = "What a live job uses stays, and so does a pack that any job has used in the last 15 minutes."
 
 
-def register(commands: shell.Commands) -> None:
+def register(commands: _common.Commands) -> None:
     parser = commands.add_parser(
         "cache",
         help="show, check or shrink this node's caches and the archive",
         description="With neither --cache-dir nor --archive, this acts on all that a job started here would use.",
     )
     actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
-    stats = shell.command(actions, "stats", _stats, "show where they are, and how large")
-    verify = shell.command(actions, "verify", _verify, "check every checksum", "Exit 1 means that some are damaged.")
-    prune = shell.command(actions, "prune", _prune, "remove the least recently used, down to the limits", _KEPT)
-    clear = shell.command(actions, "clear", _clear, "remove all that compile-once has stored", _KEPT)
+    stats = _common.command(actions, "stats", _stats, "show where they are, and how large")
+    verify = _common.command(actions, "verify", _verify, "check every checksum", "Exit 1 means that some are damaged.")
+    prune = _common.command(actions, "prune", _prune, "remove the least recently used, down to the limits", _KEPT)
+    clear = _common.command(actions, "clear", _clear, "remove all that compile-once has stored", _KEPT)
     for each in (stats, verify, prune, clear):
         each.add_argument("--cache-dir", metavar="FOLDER", help="act on the node caches that this cache_dir has")
         each.add_argument("--archive", metavar="FOLDER_OR_URL", help="act on this archive")
@@ -40,24 +42,24 @@ def register(commands: shell.Commands) -> None:
 
 
 def _stats(arguments: argparse.Namespace) -> int:
-    def row(stock: Stock) -> dict[str, Any]:
-        pieces = stock.pieces()
-        figures = {"items": len(pieces), "in_use": sum(piece.in_use for piece in pieces), "bytes": _size(pieces)}
-        return figures | {"limit_bytes": stock.limit_bytes}
+    def row(view: CacheView) -> dict[str, Any]:
+        items = view.items()
+        figures = {"items": len(items), "in_use": sum(item.in_use for item in items), "bytes": _size(items)}
+        return figures | {"limit_bytes": view.limit_bytes}
 
     rows = _for_each(arguments, row)
     cells = [(r["kind"], r["items"], r["in_use"], _mb(r["bytes"]), _mb(r["limit_bytes"]), r["place"]) for r in rows]
-    lines = shell.table([("kind", "items", "in use", "size", "limit", "place"), *cells])
+    lines = table([("kind", "items", "in use", "size", "limit", "place"), *cells])
     return _finish(arguments, rows, lines)
 
 
 def _verify(arguments: argparse.Namespace) -> int:
-    def row(stock: Stock) -> dict[str, Any]:
-        causes = {piece: stock.damage_in(piece) for piece in stock.pieces()}
-        damaged = [piece for piece, cause in causes.items() if cause]
-        chosen = [piece for piece in damaged if arguments.remove and not piece.in_use]
-        removed = chosen if arguments.dry_run else stock.remove(chosen)
-        found = [{"path": piece.path, "cause": causes[piece], "removed": piece in removed} for piece in damaged]
+    def row(view: CacheView) -> dict[str, Any]:
+        causes = {item: view.find_damage(item) for item in view.items()}
+        damaged = [item for item, cause in causes.items() if cause]
+        chosen = [item for item in damaged if arguments.remove and not item.in_use]
+        removed = chosen if arguments.dry_run else view.remove(chosen)
+        found = [{"path": item.path, "cause": causes[item], "removed": item in removed} for item in damaged]
         return {"checked": len(causes), "damaged": found, "dry_run": arguments.dry_run}
 
     rows, lines = _for_each(arguments, row), []
@@ -69,27 +71,24 @@ def _verify(arguments: argparse.Namespace) -> int:
     if is_left:
         lines.append("Jobs skip what is damaged and build it again. --remove deletes it, unless it is in use.")
     _finish(arguments, rows, lines)
-    return shell.FOUND_TROUBLE if is_left else shell.OK
+    return _common.CHECK_FAILED if is_left else _common.OK
 
 
 def _prune(arguments: argparse.Namespace) -> int:
-    return _shrink(arguments, lambda stock: stock.limit_bytes)
+    return _shrink(arguments, lambda view: view.limit_bytes)
 
 
 def _clear(arguments: argparse.Namespace) -> int:
-    return _shrink(arguments, lambda stock: 0)
+    return _shrink(arguments, lambda view: 0)
 
 
-def _shrink(arguments: argparse.Namespace, limit_of: Callable[[Stock], int]) -> int:
-    def row(stock: Stock) -> dict[str, Any]:
-        pieces = stock.pieces()
-        removed = stock.surplus(limit_of(stock)) if arguments.dry_run else stock.prune(limit_of(stock))
-        left = {"left_bytes": _size(pieces) - _size(removed), "in_use": sum(piece.in_use for piece in pieces)}
-        return {
-            "removed": [piece.path for piece in removed],
-            "bytes": _size(removed),
-            "dry_run": arguments.dry_run,
-        } | left
+def _shrink(arguments: argparse.Namespace, limit_of: Callable[[CacheView], int]) -> int:
+    def row(view: CacheView) -> dict[str, Any]:
+        items = view.items()
+        removed = view.to_evict(limit_of(view)) if arguments.dry_run else view.prune(limit_of(view))
+        left = {"left_bytes": _size(items) - _size(removed), "in_use": sum(item.in_use for item in items)}
+        paths = [item.path for item in removed]
+        return {"removed": paths, "bytes": _size(removed), "dry_run": arguments.dry_run} | left
 
     rows, lines = _for_each(arguments, row), []
     for each in rows:
@@ -102,11 +101,11 @@ def _shrink(arguments: argparse.Namespace, limit_of: Callable[[Stock], int]) -> 
 
 
 def _finish(arguments: argparse.Namespace, rows: list[dict[str, Any]], lines: list[str]) -> int:
-    shell.emit(arguments, {"caches": rows}, lines if rows else ["compile-once has stored nothing here yet."])
-    return shell.OK
+    _common.emit(arguments, {"caches": rows}, lines if rows else ["compile-once has stored nothing here yet."])
+    return _common.OK
 
 
-def _for_each(arguments: argparse.Namespace, row: Callable[[Stock], dict[str, Any]]) -> list[dict[str, Any]]:
+def _for_each(arguments: argparse.Namespace, row: Callable[[CacheView], dict[str, Any]]) -> list[dict[str, Any]]:
     limit = getattr(arguments, "limit_gb", None)
     keywords = {"cache_dir": arguments.cache_dir, "archive": arguments.archive}
     settings = settings_module.resolve(keywords | {"cache_limit_gb": limit, "archive_limit_gb": limit})
@@ -114,10 +113,10 @@ def _for_each(arguments: argparse.Namespace, row: Callable[[Stock], dict[str, An
         place = getattr(settings, name)
         if given and not (place and (is_url(place) or place == OFF or os.path.isdir(place))):
             raise CompileOnceError(f"{place or given!r} is not a folder: give the one that your jobs have as {name}")
-    stocks: list[Stock] = []
+    views: list[CacheView] = []
     if arguments.cache_dir or not arguments.archive:
-        stocks += node_caches.find(settings, elsewhere=not arguments.cache_dir)
-    rows = [{"kind": stock.kind, "place": stock.place} | row(stock) for stock in stocks]
+        views += _caches.node_views(settings, elsewhere=not arguments.cache_dir)
+    rows = [{"kind": view.kind, "place": view.place} | row(view) for view in views]
     if (arguments.archive or not arguments.cache_dir) and (location := _archive(settings)):
         try:
             storage = open_storage(location, trust_others=True)  # Packs are only checked here, never loaded.
@@ -125,8 +124,8 @@ def _for_each(arguments: argparse.Namespace, row: Callable[[Stock], dict[str, An
                 raise FileNotFoundError("there is no such bucket")
             if missing:
                 print(f"compile-once: the archive {without_password(location)} does not exist yet", file=sys.stderr)
-            stock = ArchiveStock(storage, without_password(location), int(settings.archive_limit_gb * 1e9))
-            rows.append({"kind": stock.kind, "place": stock.place} | row(stock))
+            view = ArchiveView(storage, without_password(location), int(settings.archive_limit_gb * 1e9))
+            rows.append({"kind": view.kind, "place": view.place} | row(view))
         except Exception as error:  # Each fsspec client has errors of its own.
             message = f"the archive {location} cannot be reached ({describe(error)}): check its address and your keys"
             raise CompileOnceError(without_password(message)) from error
@@ -136,13 +135,12 @@ def _for_each(arguments: argparse.Namespace, row: Callable[[Stock], dict[str, An
 def _archive(settings: Settings) -> str | None:
     if settings.archive is not None:
         return None if settings.archive == OFF else str(settings.archive)
-    return next(
-        (str(path) for path in map(default_archive, node_caches.wanted_folders(settings)) if path.is_dir()), None
-    )
+    defaults = (default_archive(cache.wanted(settings)) for cache in (TRITON, INDUCTOR))
+    return next((str(path) for path in defaults if path.is_dir()), None)
 
 
-def _size(pieces: list[Piece]) -> int:
-    return sum(piece.size for piece in pieces)
+def _size(items: list[StoredItem]) -> int:
+    return sum(item.size for item in items)
 
 
 def _mb(size: int) -> str:

@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
+from ..core.diagnosis.software import own_version
 from ..core.errors import CompileOnceError
-from ..core.version import own_version
 from . import cache, doctor, report, run, shm
-from .shell import CANNOT_RUN, OK
+from ._common import CANNOT_RUN, OK
 
 _SUBCOMMANDS: tuple[ModuleType, ...] = (doctor, run, cache, report, shm)
 
@@ -26,8 +26,8 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main(words: Sequence[str] | None = None) -> int:
-    arguments = make_parser().parse_args(words)
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = make_parser().parse_args(argv)
     try:
         outcome = arguments.handler(arguments)
     except CompileOnceError as error:

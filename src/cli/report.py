@@ -12,18 +12,18 @@ from typing import Any
 
 import psutil
 
-from ..core import resources
 from ..core.errors import CompileOnceError
-from ..core.report import plural
-from ..core.saved_report import SavedReport
-from . import shell
+from ..core.reporting.report_file import SavedReport
+from ..core.utils import resources
+from ..core.utils.text import plural, table
+from . import _common
 
 _BUILDS = ("compiled", "launchers", "tuned")
 _VERBS = {"tuned": "ran", "launchers": "linked", "waited": "waited for", "cached": "found"}
 
 
-def register(commands: shell.Commands) -> None:
-    parser = shell.command(
+def register(commands: _common.Commands) -> None:
+    parser = _common.command(
         commands,
         "report",
         _report,
@@ -48,7 +48,7 @@ def _report(arguments: argparse.Namespace) -> int:
 
 @contextlib.contextmanager
 def _within_free_memory() -> Iterator[int]:
-    """Past a container's limit a process is killed. Past this one it gets a `MemoryError`. Gives the bytes left."""
+    """Turn running out of memory into a `MemoryError`, where a container would kill us. Yields the bytes left."""
     used, before = psutil.Process().memory_info().vms, resource.getrlimit(resource.RLIMIT_AS)
     limit = min([used + resources.free_memory(), *(each for each in before if each != resource.RLIM_INFINITY)])
     resource.setrlimit(resource.RLIMIT_AS, (limit, before[1]))
@@ -63,8 +63,8 @@ def _show(arguments: argparse.Namespace) -> int:
     findings = _findings(saved, arguments.top)
     if arguments.trace:
         _write_trace(saved, arguments.trace, arguments.file)
-    shell.emit(arguments, findings, _lines(saved, findings))
-    return shell.OK
+    _common.emit(arguments, findings, _lines(saved, findings))
+    return _common.OK
 
 
 def _findings(saved: SavedReport, top: int) -> dict[str, Any]:
@@ -95,10 +95,10 @@ def _lines(saved: SavedReport, findings: dict[str, Any]) -> Iterator[str]:
     yield from ("", *str(saved.report).splitlines())
     if slowest := findings["slowest"]:
         rows = [(f"{row['seconds']:.2f}", row["rank"], _waiters(row["waited_s"]), row["name"]) for row in slowest]
-        yield from ("", *shell.table([("seconds", "by rank", "waited for by", "slowest"), *rows]))
+        yield from ("", *table([("seconds", "by rank", "waited for by", "slowest"), *rows]))
     if misses := findings["misses"]:
         causes = [(row["count"], row["name"], row["why"]) for row in misses]
-        yield from ("", *shell.table([("misses", "of", "because"), *causes]))
+        yield from ("", *table([("misses", "of", "because"), *causes]))
 
 
 def _waiters(waited_s: dict[int, float]) -> str:

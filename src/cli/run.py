@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from ..core.errors import CompileOnceError
 from ..core.job import activate
-from .shell import Commands
+from ._common import Commands
 
 
 def register(commands: Commands) -> None:
@@ -22,18 +22,18 @@ def register(commands: Commands) -> None:
         epilog="For several ranks: torchrun --nproc-per-node 8 -m compile_once run train.py --lr 3e-4",
     )
     parser.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT names a module, as for python -m")
-    parser.add_argument("words", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGUMENT ...]", help="what to run")
+    parser.add_argument("argv", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGUMENT ...]", help="what to run")
     parser.set_defaults(handler=_prepare)
 
 
 def _prepare(arguments: argparse.Namespace) -> Callable[[], object]:
-    words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
-    if not words:
+    argv = arguments.argv[1:] if arguments.argv[:1] == ["--"] else arguments.argv
+    if not argv:
         raise CompileOnceError("run expects a script, or -m and a module, as in: compile-once run train.py --lr 3e-4")
-    target = words[0]
+    target = argv[0]
     if not arguments.is_module and not os.path.exists(target):
         raise CompileOnceError(f"there is no script {target!r} in {os.getcwd()}. For a module, use: run -m NAME")
-    sys.argv[:] = words
+    sys.argv[:] = argv
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = os.getcwd() if arguments.is_module else os.path.dirname(os.path.realpath(target))
     activate()  # It ends with the process, so the script's threads and exit handlers are covered too.

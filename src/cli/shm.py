@@ -3,12 +3,11 @@
 import argparse
 from dataclasses import asdict
 
-from ..core.diagnosis.findings import size
 from ..core.errors import CompileOnceError
-from ..core.guards import segments
-from ..core.guards.segments import Dataset, Use
-from ..core.report import plural
-from .shell import OK, Commands, command, emit, table
+from ..core.guards import shm
+from ..core.guards.shm import Dataset, Use
+from ..core.utils.text import format_size, plural, table
+from ._common import OK, Commands, command, emit
 
 
 def register(commands: Commands) -> None:
@@ -22,20 +21,20 @@ def register(commands: Commands) -> None:
 
 
 def _list(arguments: argparse.Namespace) -> int:
-    datasets = _survey()
-    rows = [(f"{each.prefix:06}", len(each.paths), size(each.bytes), each.use.value) for each in datasets]
+    datasets = _list_datasets()
+    rows = [(f"{each.prefix:06}", len(each.paths), format_size(each.bytes), each.use.value) for each in datasets]
     lines = table([("prefix", "segments", "size", "state"), *rows])
     emit(arguments, {"datasets": list(map(asdict, datasets))}, lines if rows else ["no streaming segments"])
     return OK
 
 
 def _clean(arguments: argparse.Namespace) -> int:
-    datasets = _survey()
+    datasets = _list_datasets()
     if arguments.dry_run:
         paths = [path for each in datasets if each.use is Use.UNUSED for path in each.paths]
     else:
-        with segments.turn():
-            paths = segments.remove_unused()
+        with shm.lock():
+            paths = shm.remove_unused()
     kept = sum(path not in paths for each in datasets for path in each.paths)
     summary = f"{'would remove' if arguments.dry_run else 'removed'} {plural(len(paths), 'segment')}; {kept} kept"
     data = {"dry_run": arguments.dry_run, "removed": sorted(paths), "kept": kept}
@@ -43,8 +42,8 @@ def _clean(arguments: argparse.Namespace) -> int:
     return OK
 
 
-def _survey() -> list[Dataset]:
+def _list_datasets() -> list[Dataset]:
     try:
-        return segments.survey()
+        return shm.list_datasets()
     except OSError as error:
-        raise CompileOnceError(f"{segments.SHM} cannot be read ({error.strerror}): mount a tmpfs there") from None
+        raise CompileOnceError(f"{shm.SHM} cannot be read ({error.strerror}): mount a tmpfs there") from None

@@ -6,34 +6,39 @@ import dataclasses
 import os
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import TYPE_CHECKING
 
-from . import resources
-from .cache import jit_caches
-from .compilers import inductor_pool, workshop
-from .compilers.hooks import Compilers
-from .compilers.inductor_files import InductorFiles
-from .compilers.late import GraphWatch
-from .compilers.workshop import Workshop
-from .exchange import groups
-from .exchange.claims import Claims
-from .exchange.vote import Voter
-from .faults import Faults
-from .guards import extensions, fork, streaming
-from .handoff import Handoff
-from .log import log
-from .membership import Membership
+from .background import BackgroundTasks
+from .compilers.context import CompileContext, reset_context_after_fork, set_context
+from .compilers.inductor import async_compile
+from .compilers.inductor.codecache import CodeCacheHooks
+from .compilers.inductor.recompiles import RecompileMonitor
+from .compilers.install import CompilerHooks
+from .distributed import launcher, process_group
+from .distributed.vote import Voter
+from .exchange.membership import Membership
+from .exchange.session import Session
+from .exchange.worker_env import WorkerEnv
+from .guards import extensions, fork, jit_caches, streaming
 from .patches import Patches
-from .phases import Phases
-from .progress import Progress
-from .report import Figures, Report, plural
+from .report import Figures, Report
+from .reporting.phases import Phases
+from .reporting.progress import Progress
+from .reporting.stats import Stats
 from .settings import Settings
-from .tally import Tally
-from .upkeep import Upkeep
+from .utils.faults import Faults
+from .utils.log import log
+from .utils.text import plural
+
+if TYPE_CHECKING:
+    from .warmup.passes import WarmUp
+
+_UNSHARED = ("hooking into the compilers", "each rank compiles for itself")
 
 
 class Activation:
-    """What all the nested `Job` handles of a process share."""
+    """The active library in one process. All of the process's nested `Job` handles share it."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -48,71 +53,84 @@ class Activation:
     def _start(self) -> None:
         self.faults = Faults(strict=self.settings.strict)
         self.phases = Phases()
-        self.shop: Workshop | None = None
-        self.membership = Membership(self.settings, self.faults, None)
-        self._tally = Tally()
-        self._graphs = GraphWatch()
+        self.context: CompileContext | None = None
+        self._recompiles = RecompileMonitor()
         self._patches = Patches()
-        self._compilers = Compilers(self.settings, self._patches, self.faults)
+        self._parts = contextlib.ExitStack()  # Closes what `_build` has started, last first.
         self._progress: Progress | None = None
-        self._upkeep: Upkeep | None = None
+        self._background: BackgroundTasks | None = None
         self._pid = os.getpid()
         self._has_announced = False
         self._summarised: Figures | None = None
         self.is_open = True
         try:
-            fork.arm(self._patches, in_child=_after_fork)
-            streaming.install(self._patches, self.faults)
-            extensions.install(self._patches, self.faults)
-            if _is_a_ranks_worker():
-                self._has_announced, self._summarised = True, self.figures()
-                return
-            self._jit_caches = jit_caches.install(self.settings, self._patches, self.faults)
-            self._install_compilers()
-            with self.faults.shield("watching for the process group", "its store is joined at the first barrier"):
-                groups.watch(self._patches, on_init=self._on_group_init, on_destroy=self._on_group_destroy)
-            self.join()
-            atexit.register(self._at_exit)
+            self._build()
         except BaseException:
-            self._dismantle()
+            self._tear_down()
             raise
 
-    def _install_compilers(self) -> None:
-        if parent := Handoff.inherited():
-            parent.disown()
-        workshop.use(None)
-        with self.faults.shield("hooking into the compilers", "each rank compiles for itself"):
-            self._compilers.install(share_of_cpus=lambda: self.membership.share_of_cpus())
-            if handoff := self._compilers.handoff:
-                members = self.membership = Membership(self.settings, self.faults, handoff)
-                self._tally = Tally(handoff.journal)
-                self.shop = Workshop(
-                    handoff,
-                    tally=self._tally,
-                    faults=self.faults,
-                    phases=self.phases,
-                    peers=self._peers,
-                    wait_timeout_s=members.wait_timeout_s,
-                    threads=members.share_of_cpus if self.settings.share_work else resources.compile_slots,
-                    rank=lambda: members.rank,
-                    users_manager=self._compilers.users_manager,
-                )
-                workshop.use(self.shop)
-        with self.faults.shield("looking after the caches", "they are neither pruned nor archived"):
-            self._upkeep = Upkeep(self.settings, self._compilers, self.shop, self.membership, self._tally, self.faults)
-            InductorFiles(self._patches, self.faults, self._tally, self._upkeep.graphs)
+    def _build(self) -> None:
+        settings, patches, faults = self.settings, self._patches, self.faults
+        fork.install(patches, in_child=_after_fork)
+        streaming.install(patches, faults)
+        extensions.install(patches, faults)
+        compilers = CompilerHooks(settings, patches, faults)
+        worker_env = None if (is_worker := _is_worker_of_a_rank()) else self._install(compilers)
+        self._stats = stats = Stats(worker_env.journal if worker_env else None)
+        self._parts.callback(stats.counts)  # Reads the workers' journal before its folder is removed.
+        self._parts.callback(lambda: self._progress.close() if self._progress else None)
+        self.membership = Membership(settings, faults, worker_env, listener=self)
+        if is_worker:
+            self._has_announced, self._summarised = True, self.figures()
+            return
+        with faults.guard(*_UNSHARED):
+            if worker_env:
+                user_manager = compilers.user_manager
+                self.context = CompileContext(worker_env, self.membership, stats, faults, self.phases, user_manager)
+                set_context(self.context)
+        with faults.guard("looking after the caches", "they are neither pruned nor archived"):
+            placements = compilers.placements
+            self._background = BackgroundTasks(settings, placements, self.context, self.membership, stats, faults)
+            self._parts.callback(self._background.close)
+        self._parts.callback(self.membership.disconnect)
+        with faults.guard("hooking into Inductor's files", "they are neither checked nor archived"):
+            CodeCacheHooks(patches, faults, stats, self._background.graphs if self._background else lambda: None)
+        with faults.guard("watching for the process group", "its store is joined at the first barrier"):
+            process_group.watch(patches, on_init=self._on_group_init, on_destroy=self._on_group_destroy)
+        self.join()
+        atexit.register(self._at_exit)
 
-    def _peers(self) -> Claims | None:
-        self.announce()
-        return self.membership.claims()
+    def _install(self, compilers: CompilerHooks) -> WorkerEnv | None:
+        """Place all caches and patch the compilers. Returns `None` if kernels cannot be shared."""
+        moved = jit_caches.install(self.settings, self._patches, self.faults)
+        if parent := WorkerEnv.inherited():
+            parent.restore_user_variables()
+        set_context(None)
+        with self.faults.guard(*_UNSHARED):
+            compilers.install(share_of_cpus=lambda: self.membership.share_of_cpus())
+        self._placements = compilers.placements | moved
+        return compilers.worker_env
 
     def join(self) -> None:
-        self.membership.join(self.shop.supply if self.shop else None)
+        self.membership.join()
         if self.membership.session:
-            self.announce()
+            self._announce()
 
-    def announce(self) -> None:
-        """The opening line waits until the rank is known, or the first work arrives."""
+    def on_connect(self, session: Session) -> None:
+        if self.context:
+            session.serve_node(self.context.cache.node_cache.newest, self.context.cache.encoded)
+        if self._background:
+            self._background.on_connect(session)
+
+    def on_disconnect(self) -> None:
+        if self._background:
+            self._background.on_disconnect()
+
+    def on_work(self) -> None:
+        self._announce()
+
+    def _announce(self) -> None:
+        """Log the opening line once. It is put off until the rank is known or the first work arrives."""
         if self._has_announced:
             return
         self._has_announced = True
@@ -120,17 +138,17 @@ class Activation:
             return
         places = "; ".join(
             f"{name}'s cache is {place.folder}" + (f", as {place.wanted} {place.reason}" if place.reason else "")
-            for name, place in (self._compilers.places | self._jit_caches).items()
+            for name, place in self._placements.items()
         )
-        if self.shop and self.shop.site:
-            places += f"; the archive is {self.shop.site.name}"
-        what = "sharing Triton kernels" if self.shop else "guarding forks only, with no usable Triton,"
+        if self.context and self.context.archive:
+            places += f"; the archive is {self.context.archive.location.name}"
+        what = "sharing Triton kernels" if self.context else "guarding forks only, with no usable Triton,"
         log.info("%s on %s; %s", what, plural(self.membership.world_size, "rank"), places)
-        if self.shop:
-            self._progress = Progress(self._tally)
+        if self.context:
+            self._progress = Progress(self._stats)
 
     def figures(self) -> Figures:
-        return dataclasses.replace(Figures.from_dict(self._tally.counts()), late=tuple(self.phases.late))
+        return dataclasses.replace(Figures.from_dict(self._stats.counts()), late=tuple(self.phases.late))
 
     def report(self, *, fresh: bool = True) -> Report:
         if self._pid != os.getpid():
@@ -138,18 +156,18 @@ class Activation:
         return self.membership.report(self.figures(), fresh=fresh)
 
     def check_graphs(self) -> None:
-        with self.faults.shield("reading Dynamo's records", "late graphs are not reported"):
-            self._graphs.check(self.phases, speak=self.membership.rank == 0)
+        with self.faults.guard("reading Dynamo's records", "late graphs are not reported"):
+            self._recompiles.check(self.phases, warn=self.membership.rank == 0)
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
-        """A stretch in which kernels are expected to compile. It waits for no one."""
+        """A block in which kernels are expected to compile, with collective timeouts stretched. It waits for no one."""
         self.join()
-        self.announce()
+        self._announce()
         with contextlib.ExitStack() as stack:
-            with self.faults.shield("stretching collective timeouts", "they stay as they are"):
+            with self.faults.guard("stretching collective timeouts", "they stay as they are"):
                 if fixed_s := stack.enter_context(self.membership.timeouts.stretched(self.settings.barrier_timeout_s)):
-                    alarm = threading.Timer(fixed_s / 2, self._warn_of_timeout, (fixed_s, self._tally.counts()))
+                    alarm = threading.Timer(fixed_s / 2, self._warn_of_timeout, (fixed_s, self._stats.counts()))
                     alarm.daemon = True
                     alarm.start()
                     stack.callback(alarm.join)
@@ -158,12 +176,12 @@ class Activation:
             try:
                 yield
             finally:
-                self.membership.post(self.figures())
-                if self._upkeep:
-                    self._upkeep.after_scope()
+                self.membership.post_figures(self.figures())
+                if self._background:
+                    self._background.after_scope()
 
     def _warn_of_timeout(self, fixed_s: float, before: dict[str, float]) -> None:
-        now = self._tally.counts()
+        now = self._stats.counts()
         if now.get("busy") or now.get("compiled") != before.get("compiled"):
             self.faults.warn_once(
                 "fixed timeout",
@@ -173,24 +191,47 @@ class Activation:
             )
 
     def voter(self) -> Voter:
-        members, limit_s = self.membership, self.settings.barrier_timeout_s
-        return Voter(self.faults, members.rank, members.link(), limit_s, members.wait_timeout_s())
+        membership, limit_s = self.membership, self.settings.barrier_timeout_s
+        return Voter(self.faults, membership.rank, membership.client(), limit_s, membership.wait_timeout_s())
 
-    def scouting(self) -> contextlib.AbstractContextManager[Sequence[object]]:
-        if not self.shop:
+    def warm_up(self, warm_up: "WarmUp", ranks: Collection[int] | None = None) -> bool:
+        with self.scope():
+            (voter := self.voter()).check_ranks(ranks)
+            callers = range(self.membership.world_size) if ranks is None else set(ranks)
+            return warm_up.run(voter, callers, self.membership.ranks_on_these_cpus(), self._deferred_tuning)
+
+    def _deferred_tuning(self) -> contextlib.AbstractContextManager[Sequence[object]]:
+        if not self.context:
             return contextlib.nullcontext(())
-        from .compilers.tuning import scouting
+        from .compilers.autotune.hooks import deferred_tuning
 
-        return scouting(self.shop)
+        return deferred_tuning(self.context)
+
+    def explain(self, error: BaseException | None) -> None:
+        """Add the note to the error of a later launch. No hook is left on a kernel that has launched once."""
+        if error and self.context:
+            from .compilers.error_notes.explain import explain
+
+            explain(error)
+
+    def with_notes(self, attempt: Callable[[], Exception | None]) -> Exception | None:
+        """Run `attempt`, and add the note to the error that it returns. The caller logs that note."""
+        if not self.context:
+            return attempt()
+        from .compilers.error_notes.explain import collecting
+
+        with collecting():
+            self.explain(error := attempt())
+        return error
 
     def close(self, *, failed: bool = False) -> None:
         try:
             if self.is_owner:
-                if self.shop:
-                    self.shop.pool.close()
-                self._sign_out(linger=not failed)
+                if self.context:
+                    self.context.pool.close()
+                self._leave(wait_for_peers=not failed)
         finally:
-            self._dismantle()
+            self._tear_down()
 
     def _at_exit(self) -> None:
         # A process that only started the ranks, as under ddp_spawn, has nothing to sum up.
@@ -198,55 +239,55 @@ class Activation:
             self._summarised = self.figures()
         self.close()
 
-    def _sign_out(self, *, linger: bool) -> None:
+    def _leave(self, *, wait_for_peers: bool) -> None:
         own = self.figures()
-        if self._upkeep:
-            self._upkeep.before_farewell(failed=not linger or sys.exc_info()[1] is not None)
+        if self._background:
+            self._background.before_leaving(failed=not wait_for_peers or sys.exc_info()[1] is not None)
         if own == self._summarised and not self.membership.session:
             return
         self._summarised = own
-        self.announce()
-        if report := self.membership.sign_out(own, linger=linger):
+        self._announce()
+        self.membership.leave(own, wait_for_peers=wait_for_peers)
+        report = self.membership.report(own) if self.membership.rank == 0 else None
+        if self._background:
+            self._background.on_leave()
+        self.membership.disconnect()
+        if report:
             log.info("%s", report.summary())
-            if self._upkeep:
-                self._upkeep.save(report)
+            if self._background:
+                self._background.save(report)
 
-    def _dismantle(self) -> None:
+    def _tear_down(self) -> None:
         if self.is_owner:
-            self.membership.disconnect()
-            if self._upkeep:
-                self._upkeep.close()
-            if self._progress:
-                self._progress.close()
-            self._tally.counts()  # Reads the journal, before it goes with the run's folder.
+            self._parts.close()
         if self.is_open:
             self.is_open = False
             atexit.unregister(self._at_exit)
-            with self.faults.shield("undoing a patch", "it stays, inert"), contextlib.ExitStack() as last:
-                last.callback(workshop.use, None)
+            with self.faults.guard("undoing a patch", "it stays, inert"), contextlib.ExitStack() as last:
+                last.callback(set_context, None)
                 self._patches.undo()
 
     def _on_group_init(self) -> None:
         if self.is_owner:
             self.join()
         else:  # A child that was forked to be a rank, as by Lightning's ddp_fork.
-            self._dismantle()
+            self._tear_down()
             self._start()
 
     def _on_group_destroy(self) -> None:
-        """Holding on to a store that rank 0 hosts would hand its old keys to the next `init_process_group`."""
+        """Leave a store that rank 0 hosts, or the next `init_process_group` would find its old keys."""
         session = self.membership.session
-        if self.is_owner and session and session.seat != groups.launcher_seat():
-            self._sign_out(linger=True)
+        if self.is_owner and session and session.rank_info != launcher.agent_store():
+            self._leave(wait_for_peers=True)
 
 
 def _after_fork() -> None:
-    workshop.after_fork()
-    inductor_pool.after_fork()
+    reset_context_after_fork()
+    async_compile.after_fork()
 
 
-def _is_a_ranks_worker() -> bool:
-    """A spawned worker may run the script's `activate()` again, with the variables that name its parent's seat."""
-    parent = Handoff.inherited()
-    parents_pass = parent.read_pass() if parent else None
-    return parents_pass is not None and parents_pass.seat == groups.launcher_seat()
+def _is_worker_of_a_rank() -> bool:
+    """A spawned worker may run the script's `activate()` again, with its parent's `RANK` and `MASTER_PORT`."""
+    parent = WorkerEnv.inherited()
+    session_info = parent.read_session() if parent else None
+    return session_info is not None and session_info.rank_info == launcher.agent_store()

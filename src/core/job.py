@@ -2,21 +2,19 @@
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from . import settings as settings_module
 from .errors import CompileOnceError
-from .faults import Faults
-from .log import describe, log, printable
 from .report import Report
 from .settings import Settings, function_takes
+from .utils.faults import Faults
+from .utils.log import describe, log, printable
 
 if TYPE_CHECKING:
     from .activation import Activation
-    from .warmup.passes import WarmUp
 
 MAX_NAME = 200
 
@@ -81,10 +79,6 @@ class Job:
         """True once this handle, or the outermost one, has been closed."""
         return self._last_report is not None or bool(self._activation and not self._activation.is_open)
 
-    @property
-    def _live(self) -> "Activation | None":
-        return self._activation if self._activation and self._activation.is_owner and not self.closed else None
-
     @contextlib.contextmanager
     def barrier(self, name: str) -> Iterator[None]:
         """A scope for work that compiles, which the ranks leave together.
@@ -93,26 +87,26 @@ class Job:
         any that did not, then names the missing and goes on. Collective timeouts are stretched inside.
         """
         _check_name(name, "barrier")
-        if not (live := self._live):
+        if not (live := live_activation(self)):
             yield
             return
-        from .exchange.barrier import Visit
+        from .distributed.barrier import Barrier
 
         with live.scope(), contextlib.ExitStack() as on_exit:
-            link = live.membership.link()
-            visit = on_exit.enter_context(contextlib.closing(Visit(link, name))) if link else None
+            client = live.membership.client()
+            barrier = on_exit.enter_context(contextlib.closing(Barrier(client, name))) if client else None
             try:
                 yield
             except BaseException as error:
                 self._explain(error)
-                with live.faults.shield("posting a failure", "peers wait for their deadline", report_loss=False):
-                    if visit:
-                        visit.fail(describe(error))
+                with live.faults.guard("posting a failure", "peers wait for their deadline", report_loss=False):
+                    if barrier:
+                        barrier.fail(describe(error))
                 raise
             live.check_graphs()
-            live.membership.post(live.figures())
-            with live.faults.shield("the barrier", "this rank goes on without waiting"):
-                if visit and live.membership.link() and (trouble := visit.leave(self.settings.barrier_timeout_s)):
+            live.membership.post_figures(live.figures())
+            with live.faults.guard("the barrier", "this rank goes on without waiting"):
+                if barrier and live.membership.client() and (trouble := barrier.leave(self.settings.barrier_timeout_s)):
                     log.warning("barrier %r: %s; rank %d goes on", name, printable(trouble, 600), live.membership.rank)
         live.phases.enter(name, None)
 
@@ -124,7 +118,7 @@ class Job:
         stretched for it.
         """
         _check_name(phase, "phase")
-        if not (live := self._live):
+        if not (live := live_activation(self)):
             yield
             return
         with live.scope() if live.phases.enter(phase, number) or first else contextlib.nullcontext():
@@ -141,8 +135,8 @@ class Job:
         `step` may be called twice, with no gradient sync. Afterwards the RNG streams are as they were, and so are
         the `modules`: their parameters, buffers, gradients and attributes. Pass the model as it is wrapped; tensors,
         generators and other objects that the step changes may be passed too. If only some ranks make the call,
-        `ranks` lists them. Gives `False` on all of them, and logs why, if one cannot do this safely. An error in `step`
-        is raised unchanged.
+        `ranks` lists them. Returns `False` on all of them, and logs why, if one cannot do this safely. An error in
+        `step` is raised unchanged.
         """
         import torch
 
@@ -153,7 +147,8 @@ class Job:
                 f"warm_up() was given {type(step).__name__} and {len(modules)} modules, but expects a function with no "
                 "arguments and then the modules that it runs: job.warm_up(lambda: model(x).sum().backward(), model)"
             )
-        return self._warm_up(WarmUp(step, modules), ranks)
+        live = live_activation(self)
+        return live is not None and live.warm_up(WarmUp(step, modules), ranks)
 
     def choose(
         self,
@@ -169,41 +164,17 @@ class Job:
         `preserve`. If only some ranks make the call, `ranks` lists them. Raises if nothing works everywhere, or if a
         probe leaves the CUDA context unusable.
         """
-        import torch
+        from .distributed import launcher, process_group
+        from .distributed.vote import Voter
+        from .fallback import choice
 
-        from .diagnosis import choice, probing
-        from .exchange import groups
-        from .exchange.vote import Voter
-
-        if not implementations or not callable(probe):
-            raise CompileOnceError(
-                f"choose() was given {len(implementations)} implementations and probe={probe!r:.60}, but expects at "
-                "least one, and a function that runs one: job.choose(fast, safe, probe=lambda f: f(q, k, v))"
-            )
-        if not isinstance(preserve, list | tuple):
-            raise CompileOnceError(f"preserve={preserve!r:.60} cannot be used: expected a list, as in preserve=[model]")
-        owners = (getattr(each, "__self__", each) for each in implementations)
-        kept = [*(each for each in owners if isinstance(each, torch.nn.Module)), *preserve]
-        live = self._live
-        with live.scope() if live else contextlib.nullcontext():
-            if live:
-                voter = live.voter()
-            else:
-                rank = groups.group_rank()
-                voter = Voter(Faults(strict=self.settings.strict), groups.guess_rank() if rank is None else rank)
-            _check_ranks(ranks, voter.rank, voter.link.seat.world_size if voter.link else None)
-            ranks_on_host = live.membership.ranks_on_these_cpus() if live else 1
-            election = choice.Choice(voter, implementations, ranks)
-            rehearsal = election.prepare(functools.partial(probing.prepare, kept, ranks_on_host))
-
-            def try_out(implementation: _T) -> Exception | None:
-                with self._quietly():
-                    error = probing.try_out(functools.partial(probe, implementation), rehearsal)
-                    self._explain(error)
-                return error
-
-            chosen: _T = election.make(try_out)
-            return chosen
+        choice.check_arguments(implementations, probe, preserve)
+        choose = functools.partial(choice.choose, implementations, probe, preserve, ranks)
+        if live := live_activation(self):
+            with live.scope():
+                return choose(live.voter(), live.membership.ranks_on_these_cpus(), live.with_notes)
+        rank = process_group.group_rank()
+        return choose(Voter(Faults(strict=self.settings.strict), launcher.guess_rank() if rank is None else rank))
 
     def report(self) -> Report:
         """The figures of all ranks so far. Not a collective: other ranks post theirs as they leave a scope."""
@@ -222,44 +193,13 @@ class Job:
             self._last_report = self._activation.report(fresh=False) if self._activation else Report({})
 
     def _explain(self, error: BaseException | None) -> None:
-        """No hook is left on a kernel that has launched once, so the error of a later launch gets its note here."""
-        if error and (live := self._live) and live.shop:
-            from .compilers.explain import explain
-
-            explain(error)
-
-    def _quietly(self) -> contextlib.AbstractContextManager[object]:
-        """For errors whose notes the caller will log."""
-        if not ((live := self._live) and live.shop):
-            return contextlib.nullcontext()
-        from .compilers.explain import collecting
-
-        return collecting()
-
-    def _warm_up(self, warm_up: "WarmUp", ranks: Collection[int] | None = None) -> bool:
-        if not (live := self._live):
-            return False
-        with live.scope():
-            voter, members = live.voter(), live.membership
-            _check_ranks(ranks, voter.rank, voter.link.seat.world_size if voter.link else None)
-            callers = range(members.world_size) if ranks is None else set(ranks)
-            return warm_up.run(voter, callers, members.ranks_on_these_cpus(), live.scouting)
-
-    def _skip_warm_up(self, reason: str) -> None:
-        """Only for a reason that every rank has, since the others are not told."""
-        if live := self._live:
-            live.faults.warn_once(("warm-up", reason), f"the warm-up is skipped: {reason}")
+        if live := live_activation(self):
+            live.explain(error)
 
 
-def _check_ranks(ranks: object, own: int, world_size: int | None) -> None:
-    if ranks is None:
-        return
-    numbers = list(ranks) if isinstance(ranks, Collection) else []
-    if own not in numbers or not all(type(n) is int and 0 <= n < (world_size or math.inf) for n in numbers):
-        raise CompileOnceError(
-            f"ranks={ranks!r:.60} cannot be used: expected the global ranks that make this call, with this one, {own}, "
-            "among them, as in dist.get_process_group_ranks(group). Leave it out if every rank does."
-        )
+def live_activation(job: Job) -> "Activation | None":
+    """`None` if the job is disabled or closed, or is a copy in a forked child."""
+    return job._activation if job._activation and job._activation.is_owner and not job.closed else None
 
 
 def _check_name(name: object, what: str) -> None:

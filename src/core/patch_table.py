@@ -9,7 +9,7 @@ Version = tuple[int, int]
 
 @dataclass(frozen=True)
 class Target:
-    """An attribute, as `module:Class.name`, and the first and last versions of its package in which it is patched."""
+    """An attribute to patch, as `module:Class.name`, with the first and last versions of its package that need it."""
 
     path: str
     since: Version | None = None
@@ -37,7 +37,7 @@ class Target:
 
 
 class Patch:
-    """The targets that get one hook. `purpose` completes the sentence "Without it there is no ..."."""
+    """A group of targets that get the same hook. `purpose` completes the sentence "Without it there is no ..."."""
 
     def __init__(self, purpose: str, *targets: Target, is_temporary: bool = False) -> None:
         self.purpose, self.targets = purpose, targets
@@ -105,10 +105,7 @@ BATCHED_COLLECTIVES = Patch(
 
 # Inductor.
 _POOLS = "sizing of Inductor's worker pool for the node"
-POOL_SIZE = Patch(
-    _POOLS,
-    Target(f"{_ASYNC_COMPILE}:SubprocPool.__init__", since=(2, 4)),
-)
+POOL_SIZE = Patch(_POOLS, Target(f"{_ASYNC_COMPILE}:SubprocPool.__init__", since=(2, 4)))
 EXECUTOR_SIZE = Patch(
     _POOLS,
     Target(f"{_ASYNC_COMPILE}:ProcessPoolExecutor", since=(2, 4), until=(2, 5)),
@@ -150,8 +147,7 @@ FILE_WRITE = Patch(
     _FILES, Target(f"{_CODECACHE}:write_atomic"), Target(f"{_AUTOGRAD_CACHE}:write_atomic", since=(2, 5))
 )
 TUNING_WRITE = Patch(
-    _FILES,
-    Target("torch._inductor.runtime.autotune_cache:_LocalAutotuneCacheBackend._put", since=(2, 6), until=(2, 7)),
+    _FILES, Target("torch._inductor.runtime.autotune_cache:_LocalAutotuneCacheBackend._put", since=(2, 6), until=(2, 7))
 )
 LIBRARY_BUILD = Patch(_FILES, Target(f"{_CODECACHE}:_worker_compile_cpp", since=(2, 4)))
 GRAPH_LOAD = Patch(_FILES, Target("torch._inductor.output_code:CompiledFxGraph.after_deserialization", since=(2, 6)))

@@ -1,4 +1,4 @@
-"""Finds what the table of patches names, and warns if the installed version does not have it."""
+"""Finds the attributes that `patch_table.py` names, and warns if the installed version lacks one."""
 
 import importlib
 import importlib.util
@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from .log import log
 from .patch_table import PATCHES, Patch, Target
+from .utils.log import log
 
 CURE = "Upgrade compile-once, or use a version that its README lists."
 
@@ -29,7 +29,7 @@ def is_installed(target: Target) -> bool:
 
 
 def has_module(target: Target) -> bool:
-    """Found without importing it, which can take seconds."""
+    """Checks without importing the module, which can take seconds."""
     if target.module in sys.modules:
         return True
     paths = (Path(folder, *target.module.split(".")[1:]) for folder in sys.modules[target.package].__path__)
@@ -37,7 +37,7 @@ def has_module(target: Target) -> bool:
 
 
 def unlisted_module(target: Target) -> object | None:
-    """Triton 3.0 to 3.3 keep their backends out of `sys.modules`, so a backend's class leads to its module."""
+    """Triton 3.0 to 3.3 keep their backends out of `sys.modules`, so the module is found through a backend's class."""
     if not target.module.startswith(_BACKENDS):
         return None
     namespace = getattr(_backend(target), target.module.rpartition(".")[2]).__init__.__globals__
@@ -45,7 +45,7 @@ def unlisted_module(target: Target) -> object | None:
 
 
 class Namespace:
-    """Gives a module's globals as attributes."""
+    """A stand-in for a module that is not in `sys.modules`, made from its globals."""
 
     def __init__(self, namespace: dict[str, Any]) -> None:
         self.__dict__ = namespace
@@ -58,7 +58,7 @@ def describe_missing(patch: Patch, target: Target) -> str:
 
 
 def warn_of_missing(patch: Patch, target: Target) -> None:
-    """Once for each lost feature."""
+    """Warn once for each feature that is lost."""
     if patch.purpose not in _warned:
         _warned.add(patch.purpose)
         log.warning("%s. %s", describe_missing(patch, target), CURE)

@@ -1,4 +1,4 @@
-"""Changes to other packages and to the environment, recorded so that they can be taken back."""
+"""Changes to other packages and to the environment, recorded so that they can be undone."""
 
 import contextlib
 import functools
@@ -18,7 +18,7 @@ _HOOK = "_compile_once_hook"
 
 
 class Patches:
-    """A set of changes. One that someone else has since built on cannot be removed, so it turns inert instead."""
+    """A set of changes that are undone together. One that another package has wrapped since stays, and does nothing."""
 
     def __init__(self, *, quiet: bool = False) -> None:
         """A worker process is `quiet`, and leaves it to its rank to warn of a missing target."""
@@ -101,7 +101,7 @@ class Patches:
         self._undo.callback(action)
 
     def undo(self) -> None:
-        """Last first. One step that fails does not stop the others."""
+        """Undo the changes, last first. One that fails does not stop the others."""
         self.live = False
         self._undo.close()
 

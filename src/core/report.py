@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from .utils.text import plural, table
+
 
 @dataclass(frozen=True)
 class LateCompile:
@@ -85,10 +87,4 @@ class Report:
         for label, figures in [*sorted(self.ranks.items()), ("all", self.total)]:
             cells = (format(getattr(figures, name), ".1f" if name.endswith("_s") else "d") for name in COUNTS)
             rows.append((str(label), *cells))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
-        return "\n".join([*lines, *map(str, self.total.late)])
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
+        return "\n".join([*table(rows, str.rjust), *map(str, self.total.late)])

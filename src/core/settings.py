@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from .errors import SettingsError
-from .log import log
-from .values import as_archive, as_file, as_flag, as_folder, as_names, as_seconds, as_size, as_timeout
+from .utils.log import log
+from .utils.parsing import as_archive, as_file, as_flag, as_folder, as_names, as_seconds, as_size, as_timeout
 
 PREFIX = "COMPILE_ONCE_"
+DEFAULT_WAIT_S = 120.0
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -28,19 +29,13 @@ class Settings:
     """The settings of a job, after validation."""
 
     cache_dir: str | os.PathLike[str] | None = _setting(
-        None,
-        as_folder,
-        "Folder for Triton's and Inductor's caches on each node. Unset, their own folders are probed.",
+        None, as_folder, "Folder for Triton's and Inductor's caches on each node. Unset, their own folders are probed."
     )
     cache_limit_gb: float = _setting(
-        20.0,
-        as_size,
-        "Size of each of those two caches, past which the least recently used entries are removed.",
+        20.0, as_size, "Size of each of those two caches, past which the least recently used entries are removed."
     )
     move_jit_caches: bool = _setting(
-        False,
-        as_flag,
-        "Also move other compilers' caches off network file systems. Off, they move only if unusable.",
+        False, as_flag, "Also move other compilers' caches off network file systems. Off, they move only if unusable."
     )
     archive: str | os.PathLike[str] | bool | None = _setting(
         None,
@@ -60,17 +55,13 @@ class Settings:
         "How long a process waits for the archive in all, to read it, and again to write it at the end.",
     )
     warmup: bool = _setting(
-        False,
-        as_flag,
-        "Callbacks rehearse the first step of each phase, so that all its kernels compile at once.",
+        False, as_flag, "Callbacks rehearse the first step of each phase, so that all its kernels compile at once."
     )
     share_work: bool = _setting(
         True, as_flag, "Every rank compiles autotune candidates. Off, only the rank that times them does."
     )
     quick_tuning: bool = _setting(
-        True,
-        as_flag,
-        "Time all candidates briefly and the best few in full. Off, Triton's timer runs on all of them.",
+        True, as_flag, "Time all candidates briefly and the best few in full. Off, Triton's timer runs on all of them."
     )
     tune_on_every_rank: Sequence[str] | str = _setting(
         (),
@@ -78,14 +69,10 @@ class Settings:
         "Kernels that need the other ranks while they are timed, by name or pattern. Each rank times them.",
     )
     keep_ir: bool = _setting(
-        False,
-        as_flag,
-        "Send each kernel's IR with its binary. Off, a rank that reads `kernel.asm` rebuilds the IR.",
+        False, as_flag, "Send each kernel's IR with its binary. Off, a rank that reads `kernel.asm` rebuilds the IR."
     )
     leader_grace_s: float = _setting(
-        2.0,
-        as_seconds,
-        "How long another rank leaves a new kernel to rank 0 before it claims the kernel itself.",
+        2.0, as_seconds, "How long another rank leaves a new kernel to rank 0 before it claims the kernel itself."
     )
     wait_timeout_s: float | None = _setting(
         None,
@@ -98,9 +85,7 @@ class Settings:
         "How long a barrier waits for ranks inside it, and how far collective timeouts are stretched.",
     )
     store_limit_mb: float = _setting(
-        512.0,
-        as_size,
-        "Memory in the job's store, past which the oldest kernels are left to the nodes that have them.",
+        512.0, as_size, "Memory in the job's store, past which the oldest kernels are left to the nodes that have them."
     )
     report_file: str | os.PathLike[str] | None = _setting(
         None, as_file, "Where rank 0 saves the report and each rank's timeline, for `compile-once report`."

@@ -72,8 +72,8 @@ def run(schedule, reference, name):
 
 
 def _prepare(schedule, reference, folder):
-    for node in schedule.warm:
-        shutil.copytree(reference.folder / "warm-node", folder / f"cache{node}")
+    for node_cache in schedule.warm:
+        shutil.copytree(reference.folder / "warm-node", folder / f"cache{node_cache}")
     if schedule.archive == "warm":
         shutil.copytree(reference.folder / "warm-archive", folder / "archive")
     files = sorted(path for path in folder.rglob("*") if path.is_file())
@@ -150,34 +150,35 @@ def _train(rank, schedule):
 
 
 def _shorten_deadlines():
-    from compile_once.core.cache import node, placement
-    from compile_once.core.exchange import barrier, session
+    from compile_once.core.cache import node_cache, placement
+    from compile_once.core.distributed import barrier
+    from compile_once.core.exchange import session
 
-    barrier.ABSENT_S = session.FAREWELL_S = node.WRITE_LOCK_S = 1.0
+    barrier.ABSENT_TIMEOUT_S = session.LEAVE_WAIT_S = node_cache.WRITE_LOCK_S = 1.0
     placement.local_bases = lambda: [os.environ["TMPDIR"]]
 
 
 def _behave_as_a_large_job():
-    from compile_once.core.exchange import link
+    from compile_once.core.distributed import store
 
-    link.LARGE_JOB = 0
+    store.LARGE_JOB = 0
 
 
 def make_unlike(rank, how):
-    from compile_once.core.compilers import versions, workshop
-    from compile_once.core.exchange import link
+    from compile_once.core.compilers import context, versions
+    from compile_once.core.distributed import store
 
     if how == "gpu":
         rank.gpu.arch = 80
     elif how == "stack":
-        versions.stack_id = workshop.stack_id = lambda: "f" * 16
+        versions.stack_id = context.stack_id = lambda: "f" * 16
     elif how == "protocol":
-        link._PREFIX += "-other"
+        store._PREFIX += "-other"
 
 
 def _inject(rank, schedule):
-    from compile_once.core.cache.archive import storage
-    from compile_once.core.exchange.link import Keys
+    from compile_once.core.archive import storage
+    from compile_once.core.distributed.store import StoreConnection
 
     steps, dice = itertools.count(), random.Random(f"{schedule.seed}/{rank.index}")
 
@@ -193,20 +194,22 @@ def _inject(rank, schedule):
     def stepping(request):
         return lambda *args, **kwargs: (step(), request(*args, **kwargs))[1]
 
-    for name in ("swap", "add", "set", "append", "read", "has_all", "delete"):
-        setattr(Keys, name, stepping(getattr(Keys, name)))
+    for name in ("compare_set", "add", "set", "append", "read", "has_all", "delete"):
+        setattr(StoreConnection, name, stepping(getattr(StoreConnection, name)))
     rank.before_each_compile(step)
 
     if how := schedule.damage_in_transit.get(rank.index):
         spoil = lambda key, data: (
             DAMAGE[how](data) if key.startswith("blob/") and data and dice.random() < 0.5 else data
         )
-        send, receive = Keys.set, Keys.read
-        Keys.set = lambda keys, key, value: send(keys, key, spoil(key, value) or b"")
-        Keys.read = lambda keys, key: spoil(key, receive(keys, key)) or receive(keys, "a key that is not set")
+        send, receive = StoreConnection.set, StoreConnection.read
+        StoreConnection.set = lambda connection, key, value: send(connection, key, spoil(key, value) or b"")
+        StoreConnection.read = lambda connection, key: (
+            spoil(key, receive(connection, key)) or receive(connection, "a key that is not set")
+        )
 
     if schedule.archive == "dead":
-        storage._Folder.list = storage._Folder.put = lambda *_, **__: threading.Event().wait()
+        storage._FileStorage.list = storage._FileStorage.put = lambda *_, **__: threading.Event().wait()
 
     if code := getattr(errno, schedule.disk_errors.get(rank.index, ""), None):
         folders = (str(rank.folder / "cache"), str(rank.folder / "archive"))

@@ -22,9 +22,9 @@ def install():
         backend.compiler.add_stages = _replaying(backend.compiler.add_stages)
 
 
-def _replaying(stock):
+def _replaying(original):
     def add_stages(backend, stages, *args):
-        stock(backend, stages, *args)
+        original(backend, stages, *args)
         stages.update({name: functools.partial(_run, name, stage) for name, stage in stages.items()})
 
     return add_stages

@@ -31,8 +31,8 @@ def install():
     triton_helpers.set_driver_to_cpu = triton_helpers.set_driver_to_gpu = lambda: None
     triton_heuristics.CachingAutotuner.bench = lambda *args, **kwargs: gpu.milliseconds(None)
     logging.getLogger(triton_heuristics.__name__).disabled = True  # It prints a failed kernel's whole source.
-    stock = triton.compile
-    triton.compile = lambda source, **given: stock(source, **given | {"target": gpu.get_current_target()})
+    original = triton.compile
+    triton.compile = lambda source, **given: original(source, **given | {"target": gpu.get_current_target()})
 
 
 def model(x, y):

@@ -1,26 +1,27 @@
-"""A rank as the exchange sees it, with no compiler: the real session, supply and node cache."""
+"""A rank as the exchange sees it, with no compiler: the real session, shared cache and node cache."""
 
 from compile_once.core.exchange.claims import DEFAULT_STORE_BYTES
-from compile_once.core.exchange.patience import Patience
 from compile_once.core.exchange.session import Session
-from compile_once.core.faults import Faults
-from compile_once.core.supply import Supply
-from compile_once.core.tally import Tally
+from compile_once.core.exchange.wait_policy import WaitPolicy
+from compile_once.core.reporting.stats import Stats
+from compile_once.core.shared_cache import SharedCache
+from compile_once.core.utils.faults import Faults
 
 
 class Member:
-    def __init__(self, link, root, *, grace_s=0.01, timeout_s=100, store_bytes=DEFAULT_STORE_BYTES, **parts):
-        self.link, self.rank = link, link.seat.rank
-        self.patience = Patience(grace_s, lambda: timeout_s)
+    def __init__(self, client, root, *, grace_s=0.01, timeout_s=100, store_bytes=DEFAULT_STORE_BYTES, **parts):
+        self.client, self.rank = client, client.rank
+        self.wait_policy = WaitPolicy(grace_s, lambda: timeout_s)
         root.mkdir(parents=True, exist_ok=True)
         self.session = Session(
-            link, node_id=root.name, cpu_pool_id="", stack="", patience=self.patience, store_bytes=store_bytes
+            client, node_id=root.name, cpu_pool_id="", stack="", wait_policy=self.wait_policy, store_bytes=store_bytes
         )
-        parts = {"tally": Tally(), "faults": Faults(strict=True), "for_peers": dict, "since": 0} | parts
-        peers = lambda: None if link.lost else self.session.claims
-        self.supply = Supply(root, root / f".run{self.rank}", peers=peers, wait_timeout_s=lambda: timeout_s, **parts)
-        self.session.serve_node(lambda: self.supply.cache.newest(1000), self.supply.encoded)
+        parts = {"stats": Stats(), "faults": Faults(strict=True), "to_send": dict, "since": 0} | parts
+        get_claims = lambda: None if client.lost else self.session.claims
+        self.cache = SharedCache(
+            root, root / f".run{self.rank}", get_claims=get_claims, wait_timeout_s=lambda: timeout_s, **parts
+        )
+        self.session.serve_node(self.cache.node_cache.newest, self.cache.encoded)
 
     def leave(self):
-        self.session.stop_serving()
-        self.link.close()
+        self.session.close()

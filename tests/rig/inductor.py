@@ -82,5 +82,19 @@ def _retarget():
     from torch._inductor.runtime import triton_helpers
 
     triton_helpers.set_driver_to_cpu = triton_helpers.set_driver_to_gpu = lambda: None
-    stock, target = triton.compile, StandInDriver().get_current_target()
-    triton.compile = lambda source, **given: stock(source, **given | {"target": target})
+    original, target = triton.compile, StandInDriver().get_current_target()
+    triton.compile = lambda source, **given: original(source, **given | {"target": target})
+
+
+def pool_sizes():
+    """Records the size of each pool of workers that starts."""
+    import subprocess
+
+    sizes, popen = [], subprocess.Popen.__init__
+
+    def spy(self, command, *args, **kwargs):
+        sizes.extend(int(word.split("=")[1]) for word in map(str, command) if word.startswith("--workers="))
+        popen(self, command, *args, **kwargs)
+
+    subprocess.Popen.__init__ = spy
+    return sizes

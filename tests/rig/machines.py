@@ -16,7 +16,7 @@ def tritons_ptxas():
 
 def on_a_host_of_its_own(index):
     """No other rank can then see whether this one's processes are alive."""
-    from compile_once.core.exchange import processes
+    from compile_once.core.utils import processes
 
     processes._namespace = lambda: f"host{index}"
 

@@ -11,6 +11,7 @@ from .ranks import free_port
 
 ROOT = Path(__file__).resolve().parents[2]
 EXAMPLES = ROOT / "examples"
+SAMPLES = ROOT / "tests" / "samples"
 
 
 def torchrun(ranks, python=sys.executable):

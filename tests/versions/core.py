@@ -1,43 +1,45 @@
 """The tests that run on every version: one or two for each feature that reaches into torch or Triton."""
 
 _BY_FILE = {
-    "test_patches.py": [],
-    "test_kernel_names.py": [],
-    "test_kernels.py": [
+    "core/test_patches.py": [],
+    "core/compilers/triton/test_kernel_key.py": [],
+    "core/compilers/triton/test_kernels.py": [
         "test_rank_0_compiles_and_all_ranks_load_its_bytes",
         "test_a_second_job_finds_everything_in_cache",
         "test_launchers_are_linked_once",
-        "test_row_10_a_compile_error_reaches_every_rank_that_needs_the_kernel[True]",
-        "test_row_10_an_error_of_the_c_compiler_too",
+        "test_a_compile_error_reaches_every_rank_that_needs_the_kernel[True]",
+        "test_an_error_of_the_c_compiler_reaches_every_rank",
         "test_an_entry_that_is_on_no_list_is_offered_when_it_is_used",
     ],
-    "test_tuning.py": [
-        "test_row_14_one_winner_on_all_ranks_and_the_same_after_a_restart[False]",
+    "core/compilers/autotune/test_autotune.py": [
+        "test_one_winner_on_all_ranks_and_the_same_after_a_restart[False]",
         "test_a_cold_rank_0_takes_a_warm_nodes_winner",
         "test_candidates_compile_side_by_side_on_all_ranks_and_a_node_gets_only_the_winner",
     ],
-    "test_inductor.py": [
+    "core/compilers/inductor/test_inductor.py": [
         "test_workers_compile_each_kernel_once_even_if_their_pool_predates_activation",
         "test_one_rank_times_the_padding_of_a_matrix_product_for_all",
     ],
-    "test_inductor_pools.py": [],
-    "test_winners.py": ["test_a_stored_winner_that_no_longer_fits_is_replaced_by_an_agreed_one"],
-    "test_tuning_alone.py": [
+    "core/compilers/inductor/test_async_compile.py": [],
+    "core/compilers/autotune/test_stored_winners.py": [
+        "test_a_stored_winner_that_no_longer_fits_is_replaced_by_an_agreed_one"
+    ],
+    "core/compilers/autotune/test_side_effects.py": [
         "test_a_tuner_that_communicates_is_timed_on_every_rank_as_on_stock_and_compiled_once",
         "test_a_dispatch_mode_sees_nothing_of_a_tuning",
     ],
-    "test_claim_endings.py": ["test_a_gluon_candidate_that_fails_is_dropped_at_once"],
-    "test_barrier.py": ["test_ranks_enter_at_once_and_leave_together_every_time"],
-    "test_groups.py": [
+    "core/exchange/test_claim_release.py": ["test_a_gluon_candidate_that_fails_is_dropped_at_once"],
+    "core/distributed/test_barrier.py": ["test_ranks_enter_at_once_and_leave_together_every_time"],
+    "core/distributed/test_process_group.py": [
         "test_collective_timeouts_are_stretched_inside_on_every_group[True]",
         "test_a_long_compile_names_a_timeout_that_cannot_be_stretched[check_each_collective]",
         "test_the_ranks_that_remain_after_shrink_group_go_on_sharing",
     ],
-    "test_fork.py": [
-        "test_row_3_workers_forked_after_a_compile[True]",
-        "test_a_dead_cycle_that_only_the_parent_can_destroy[True]",
+    "core/guards/test_fork.py": [
+        "test_workers_forked_after_a_compile_neither_crash_nor_hang[True]",
+        "test_a_child_leaves_a_dead_cycle_to_its_parent[True]",
     ],
-    "test_activation.py": ["test_closing_undoes_everything"],
+    "core/test_activation.py": ["test_closing_undoes_everything"],
 }
 
 # A file with no names runs whole.

@@ -1,1 +1,1 @@
-"""What is kept on disk. Sees names and bytes only."""
+"""The caches on this node's disk. Nothing here knows what an entry contains."""

@@ -63,7 +63,7 @@ def verified(name: str, manifest: bytes, read: Callable[[str, int], bytes]) -> d
 def encode(name: str, files: Files) -> bytes:
     manifest = manifest_of(name, files)
     joined = b"".join(files.values())
-    if len(joined) > _most_inflated(payload := zlib.compress(joined, 1)):
+    if len(joined) > _max_inflated(payload := zlib.compress(joined, 1)):
         payload = zlib.compress(joined, 0)
     return _HEADER.pack(_MAGIC, len(manifest)) + manifest + payload
 
@@ -73,7 +73,7 @@ def decode(name: str, data: bytes) -> dict[str, bytes]:
         raise DamagedEntryError(f"the bytes are not an entry of format {FORMAT}")
     end = _HEADER.size + _HEADER.unpack_from(data)[1]
     stream, rest = zlib.decompressobj(), data[end:]
-    allowed = _most_inflated(rest)
+    allowed = _max_inflated(rest)
 
     def inflate(_: str, size: int) -> bytes:
         # Never inflates more than the manifest declares. To zlib a limit of 0 means no limit.
@@ -101,7 +101,7 @@ def cost_of(files: Files) -> float:
     return float(text) if re.fullmatch(rb"\d{1,9}\.\d+", text) else 0.0
 
 
-def _most_inflated(payload: bytes) -> int:
+def _max_inflated(payload: bytes) -> int:
     return max(ANY_RATIO_BYTES, MAX_RATIO * len(payload))
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from ..errors import CompileOnceError
-from ..signals import raise_if_from_signal, suppress
+from ..utils.signals import raise_if_from_signal, suppress
 
 _NETWORK_TYPES = (
     *("nfs", "lustre", "gpfs", "mmfs", "ceph", "beegfs", "fhgfs", "weka", "cifs", "smb", "fuse"),
@@ -21,18 +21,18 @@ _NETWORK_TYPES = (
 # Local disks, and the images and overlays on which rootless containers keep their root file system.
 _LOCAL_FUSE_TYPES = ("fuseblk", "fuse.fuse-overlayfs", "fuse-overlayfs", "fuse.squashfuse", "fuse.fuse2fs")
 _SCRATCH_VARIABLES = ("TMPDIR", "SLURM_TMPDIR", "PBS_JOBFS", "_CONDOR_SCRATCH_DIR")
-_INDUCTORS_SUBFOLDERS = re.compile(r"[a-z2-7]{2}|aotautograd|cache|fxgraph|locks|triton")
+_INDUCTOR_SUBFOLDERS = re.compile(r"[a-z2-7]{2}|aotautograd|cache|fxgraph|locks|triton")
 _PROBE_BYTES = 64 << 10
 _NO_HOME = "is in a home folder that this user does not have"
 _NO_CODE = "cannot hold code, as on a noexec mount"
 
-ROOMY_BYTES = 256 << 20
+MIN_FREE_BYTES = 256 << 20
 SHM = "/dev/shm"
 SHM_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
-class Place:
+class Placement:
     """Where a cache is. If that is not where it was wanted, `reason` says why."""
 
     folder: Path
@@ -45,31 +45,31 @@ def private_name() -> str:
     return f"compile-once-{os.getuid()}"
 
 
-def place(wanted: Path, purpose: str, *, private: bool, allow_network: bool = False) -> Place:
+def place(wanted: Path, purpose: str, *, private: bool, allow_network: bool = False) -> Placement:
     """Use `wanted`, or with `private` a subfolder of it for this user alone; failing that, a folder on this node."""
     folder = wanted / private_name() if private else wanted
-    # The type comes first: a probe would write to the very mount that is to be left alone.
+    # The type is checked first, since a probe would write to the network mount.
     network = None if allow_network else network_type(wanted)
-    reason = f"is on a network file system ({network})" if network else why_unusable(folder, private=private)
+    reason = f"is on a network file system ({network})" if network else create_and_probe(folder, private=private)
     if reason is None:
-        return Place(folder, wanted)
+        return Placement(folder, wanted)
     try:
-        return Place(local_folder(purpose), wanted, reason, unusable=not network)
+        return Placement(local_folder(purpose), wanted, reason, unusable=not network)
     except CompileOnceError:
-        # Giving up would leave all nodes in one folder. A file that only one client uses does not go stale.
+        # A folder per host is safer than one for all nodes: NFS handles go stale only when clients share files.
         for base, own in per_host_folders(wanted, purpose).items():
-            if network_type(base) and not _why_not_own(base, own):
-                return Place(own, wanted, f"{reason}, and no local folder is usable", unusable=True)
+            if network_type(base) and not _probe_private(base, own):
+                return Placement(own, wanted, f"{reason}, and no local folder is usable", unusable=True)
         raise
 
 
 def per_host_folders(wanted: Path, purpose: str) -> dict[Path, Path]:
-    """This host's own folder below each of those that may be on a network mount."""
+    """Folders that only this host uses, for a node that has only network mounts, by the folder that each is in."""
     return {base: base / private_name() / f"host-{socket.gethostname()}" / purpose for base in (wanted, user_cache())}
 
 
 def local_folders(purpose: str) -> list[Path]:
-    """All that `local_folder` may give."""
+    """Every folder that `local_folder` can return."""
     return [Path(os.path.abspath(base), private_name(), purpose) for base in local_bases()]
 
 
@@ -77,7 +77,7 @@ def local_folder(purpose: str, avoid: Path | None = None) -> Path:
     """A private, working folder on this node, outside the file system of `avoid` and with room, if that can be."""
     bases = [Path(os.path.abspath(base)) for base in local_bases()]
     refusals = []
-    for base in sorted(bases, key=lambda base: (_same_device(base, avoid), _free_bytes(base) < ROOMY_BYTES)):
+    for base in sorted(bases, key=lambda base: (_same_device(base, avoid), _free_bytes(base) < MIN_FREE_BYTES)):
         folder = base / private_name() / purpose
         if not os.path.isdir(base) and base != user_cache():
             reason: str | None = "does not exist"
@@ -87,7 +87,7 @@ def local_folder(purpose: str, avoid: Path | None = None) -> Path:
             # Filling it would kill DataLoader workers and NCCL with SIGBUS.
             reason = f"has only {free >> 20} MiB free, which the job needs for shared memory"
         else:
-            reason = _why_not_own(base, folder)
+            reason = _probe_private(base, folder)
         if reason is None:
             return folder
         refusals.append(f"{base} {reason}")
@@ -95,7 +95,7 @@ def local_folder(purpose: str, avoid: Path | None = None) -> Path:
 
 
 def local_bases() -> list[str]:
-    """The home folder is there for hardened hosts, which mount every temporary folder noexec."""
+    """The home folder is included for hardened hosts, which mount every temporary folder noexec."""
     named = (os.environ.get(name) for name in _SCRATCH_VARIABLES)
     home = str(user_cache()) if user_cache().is_absolute() else None
     return list(dict.fromkeys(filter(None, [*named, "/tmp", "/var/tmp", home, SHM])))
@@ -121,13 +121,13 @@ def file_system(path: Path) -> str:
     os.path.exists(f"{real}/.")  # An automounter mounts a folder only when it is entered.
     with suppress(OSError):
         mounts = [(point, kind) for point, kind in _mounts() if real.is_relative_to(point)]
-        # A mount hides the earlier ones at and below its point. Only the root can be listed after those upon it.
+        # A mount hides the earlier ones at and below its point. Only `/` may be listed out of order.
         return sorted(mounts, key=lambda mount: mount[0] != "/")[-1][1] if mounts else ""
     return ""
 
 
-def why_unusable(folder: Path, *, private: bool) -> str | None:
-    """Do what a compiler will do: make the folder, write a file in it, and map that file as code."""
+def create_and_probe(folder: Path, *, private: bool) -> str | None:
+    """Why a folder is unusable, if it is. Like a compiler, this creates it, writes a file and maps that as code."""
     if _lacks_home(folder):
         return _NO_HOME
     try:
@@ -138,23 +138,23 @@ def why_unusable(folder: Path, *, private: bool) -> str | None:
                 return f"holds a {folder.name} that is a link or belongs to another user"
             if status.st_mode & 0o077:
                 folder.chmod(0o700)
-        elif reason := _why_anothers(folder, status.st_uid):
+        elif reason := _why_not_ours(folder, status.st_uid):
             return reason
     except OSError as error:
         raise_if_from_signal(error)
         return f"cannot be created ({error.strerror})"
-    return _probe(folder, code=True)
+    return _try_write(folder, code=True)
 
 
-def why_unfit(folder: Path, *, code: bool) -> str | None:
-    """Like `why_unusable`, but it makes no folder and leaves no trace. A network mount is only asked, not written."""
+def probe(folder: Path, *, code: bool) -> str | None:
+    """Like `create_and_probe`, but it creates no folder, leaves no file, and writes nothing to a network mount."""
     if _lacks_home(folder):
         return _NO_HOME
     nearest = _nearest(folder)
     if not os.path.isdir(nearest):
         return f"cannot be created ({nearest} is not a folder)"
     if not network_type(nearest):
-        return _probe(nearest, code=code)
+        return _try_write(nearest, code=code)
     try:
         disk = os.statvfs(nearest)
     except OSError as error:
@@ -167,7 +167,7 @@ def why_unfit(folder: Path, *, code: bool) -> str | None:
     return _NO_CODE if code and disk.f_flag & os.ST_NOEXEC else None
 
 
-def _probe(folder: Path, *, code: bool) -> str | None:
+def _try_write(folder: Path, *, code: bool) -> str | None:
     step = "cannot be written"
     try:
         with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
@@ -185,16 +185,16 @@ def _probe(folder: Path, *, code: bool) -> str | None:
     return None
 
 
-def _why_not_own(base: Path, folder: Path) -> str | None:
-    return why_unusable(base / private_name(), private=True) or why_unusable(folder, private=False)
+def _probe_private(base: Path, folder: Path) -> str | None:
+    return create_and_probe(base / private_name(), private=True) or create_and_probe(folder, private=False)
 
 
-def _why_anothers(folder: Path, owner: int) -> str | None:
-    """That a folder can be written does not make it ours, nor those in it writable."""
+def _why_not_ours(folder: Path, owner: int) -> str | None:
+    """A writable folder may still belong to another user, or hold subfolders that are not writable."""
     # Anyone can make Inductor's default folder first, and its files are code. One that a user named is their choice.
     if folder.name.startswith("torchinductor_") and owner not in (0, os.geteuid()):
         return f"belongs to another user (uid {owner})"
-    for name in filter(_INDUCTORS_SUBFOLDERS.fullmatch, os.listdir(folder)):
+    for name in filter(_INDUCTOR_SUBFOLDERS.fullmatch, os.listdir(folder)):
         if os.path.isdir(folder / name) and not os.access(folder / name, os.W_OK | os.X_OK):
             return f"holds {name}/, which is read-only or belongs to another user"
     return None
@@ -220,7 +220,7 @@ def _nearest(path: Path) -> Path:
 
 
 def _free_bytes(path: Path) -> int:
-    """A file system that states no size, such as ramfs, counts as roomy."""
+    """A file system that states no size, such as ramfs, counts as having enough."""
     try:
         disk = os.statvfs(_nearest(path))
     except OSError:

@@ -2,22 +2,23 @@
 
 ::
 
-    <home>/.usage         its size when it was last measured, and a line for each addition since
-    <home>/.gate          locked together by those that pin, and alone by one that removes
+    <root>/.usage         its size when it was last measured, and a line for each addition since
+    <root>/.gate          the eviction lock: shared while pinning, exclusive while removing
     <run>/used            the names that one job has pinned
 """
 
 import contextlib
 import fcntl
 import os
-import time
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..signals import suppress
+from ..utils.files import append_line, flock, read_lines
+from ..utils.signals import suppress
 
 PINS = "used"
-_GATE_S = 2.0
+_LOCK_TIMEOUT_S = 2.0
 _BLOCK_BYTES = 4096
 
 
@@ -26,70 +27,43 @@ def on_disk(size: int) -> int:
 
 
 class Usage:
-    """Records nothing on a disk that is full or gone, where nothing is added either."""
+    """Records what one job adds to a cache and uses in it. On a full or missing disk it records nothing."""
 
-    def __init__(self, home: Path, run: Path) -> None:
-        self._home, self._run = home, run
+    def __init__(self, root: Path, run_dir: Path) -> None:
+        self._root, self._run_dir = root, run_dir
         self._pinned: set[str] = set()
-        self._gate_s = _GATE_S
+        self._timeout_s = _LOCK_TIMEOUT_S
 
     def pin(self, name: str, path: Path) -> None:
-        """Keep a name for as long as the job lives. Call this before reading what it names."""
+        """Protect a name from eviction for as long as the job lives. Call this before reading what it names."""
         if name not in self._pinned:
-            with suppress(OSError), gate(self._home, alone=False, timeout_s=self._gate_s) as in_time:
+            with suppress(OSError), eviction_lock(self._root, exclusive=False, timeout_s=self._timeout_s) as in_time:
                 if not in_time:  # Its holder may be frozen, and each later name would wait as long.
-                    self._gate_s = 0.0
-                append(self._run / PINS, name)
+                    self._timeout_s = 0.0
+                append_line(self._run_dir / PINS, name)
                 os.utime(path)
             self._pinned.add(name)
 
     def grew(self, size: int) -> None:
         with suppress(OSError):
-            append(self._home / ".usage", str(size))
+            append_line(self._root / ".usage", str(size))
 
 
-def pins_of(run: Path) -> list[str]:
-    return lines(run / PINS)
+def pins_of(run_dir: Path) -> list[str]:
+    return read_lines(run_dir / PINS)
 
 
-def estimated_size(home: Path) -> int:
-    return sum(int(line) for line in lines(home / ".usage") if line.isascii() and line.isdigit() and len(line) < 20)
+def estimated_size(root: Path) -> int:
+    return sum(int(line) for line in read_lines(root / ".usage") if re.fullmatch("[0-9]{1,19}", line))
 
 
 @contextlib.contextmanager
-def gate(home: Path, *, alone: bool, timeout_s: float = _GATE_S) -> Iterator[bool]:
-    """Gives `False` if the lock could not be had in time, or at all."""
-    descriptor = os.open(home / ".gate", os.O_RDWR | os.O_CREAT, 0o600)
+def eviction_lock(root: Path, *, exclusive: bool, timeout_s: float = _LOCK_TIMEOUT_S) -> Iterator[bool]:
+    """Yields `False` if the lock could not be had in time, or at all."""
+    descriptor = os.open(root / ".gate", os.O_RDWR | os.O_CREAT, 0o600)
     try:
-        yield _lock(descriptor, fcntl.LOCK_EX if alone else fcntl.LOCK_SH, timeout_s)
+        yield flock(descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH, timeout_s)
     finally:
-        with suppress(OSError):  # A child that was forked meanwhile would keep it otherwise.
+        with suppress(OSError):  # Closing is not enough if a child was forked meanwhile.
             fcntl.flock(descriptor, fcntl.LOCK_UN)
         os.close(descriptor)
-
-
-def append(path: Path, line: str) -> None:
-    """One write, so that the lines of several processes do not mix."""
-    descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-    try:
-        os.write(descriptor, os.fsencode(line) + b"\n")
-    finally:
-        os.close(descriptor)
-
-
-def lines(path: Path) -> list[str]:
-    with suppress(OSError):
-        return os.fsdecode(path.read_bytes()).split("\n")[:-1]
-    return []
-
-
-def _lock(descriptor: int, mode: int, timeout_s: float) -> bool:
-    deadline = time.monotonic() + timeout_s
-    while True:
-        try:
-            fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
-            return True
-        except OSError as error:
-            if not isinstance(error, BlockingIOError) or time.monotonic() >= deadline:
-                return False
-            time.sleep(0.005)

@@ -12,7 +12,7 @@ def driver() -> Any:
 
 
 def enter(index: int, target: Any) -> bool:
-    """Put a new thread, which starts on device 0, on a rank's GPU. Gives whether it now sees that GPU's target."""
+    """Move a new thread from device 0 to the rank's GPU. Returns whether it now sees that GPU's target."""
     active = driver()
     if hasattr(active, "set_current_device"):
         active.set_current_device(index)
@@ -20,7 +20,7 @@ def enter(index: int, target: Any) -> bool:
 
 
 def model() -> str:
-    """Equal for GPUs on which the same autotune candidate is the fastest."""
+    """Identifies the kind of GPU. GPUs of one kind share their autotune winners."""
     active = driver()
     return _model(active, active.get_current_device())
 

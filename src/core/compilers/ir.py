@@ -29,23 +29,23 @@ def can_rebuild() -> bool:
 
 
 class LazyAsm(dict[str, Any]):
-    """Stands in for the `asm` of a kernel that came without IR."""
+    """The `asm` of a kernel that came without IR. It compiles the kernel again if the IR is read."""
 
-    def __init__(self, stock: dict[str, Any], rebuild: Callable[[], dict[str, Any]]) -> None:
-        super().__init__(stock)
-        self._stock = stock
+    def __init__(self, original: dict[str, Any], rebuild: Callable[[], dict[str, Any]]) -> None:
+        super().__init__(original)
+        self._original = original
         self._rebuild: Callable[[], dict[str, Any]] | None = rebuild
 
     def __missing__(self, stage: str) -> Any:
         self._fill(stage)
-        return self[stage] if stage in self else self._stock[stage]
+        return self[stage] if stage in self else self._original[stage]
 
     def get(self, stage: str, default: Any = None) -> Any:
         self._fill(stage)
         return super().get(stage, default)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self._stock), (dict(self),)
+        return type(self._original), (dict(self),)
 
     def _fill(self, stage: str) -> None:
         if stage in STAGES and self._rebuild:

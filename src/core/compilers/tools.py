@@ -7,7 +7,7 @@ import torch
 
 from ..diagnosis import toolchain
 from ..diagnosis.findings import Finding
-from ..signals import suppress
+from ..utils.signals import suppress
 from .versions import triton_modules
 
 

@@ -1,6 +1,6 @@
 """Leaves Triton's cache to torch where torch has moved it on purpose: in `fresh_cache()`, and for `precompile`.
 
-The signs are in the folder's name where they can be, because Inductor's workers are told only that.
+This is recognised from the folder's name where possible, because Inductor's workers are told only the folder.
 """
 
 import os
@@ -17,15 +17,15 @@ _PRECOMPILE_PREFIX = "torch_precompile_triton_"
 _PRECOMPILE_MARK = ".runtime_cache_bundle"
 
 
-def install(patches: Patches, users_manager: Callable[[], type | None]) -> None:
+def install(patches: Patches, user_manager: Callable[[], type | None]) -> None:
     def hiding_our_manager(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """torch refuses any manager but Triton's own, which is the one that ours gives in torch's folders."""
-        with Patches() as hidden:
-            stock = users_manager() or sys.modules["triton.runtime.cache"].FileCacheManager
+        """torch refuses any manager but Triton's own. Ours hands over to that one in torch's folders anyway."""
+        with Patches() as temporary:
+            manager = user_manager() or sys.modules["triton.runtime.cache"].FileCacheManager
             overrides = vars(sys.modules["triton.knobs"].cache)
             if "manager_class" not in overrides:
-                overrides["manager_class"] = stock
-                hidden.on_undo(lambda: overrides.pop("manager_class", None))
+                overrides["manager_class"] = manager
+                temporary.on_undo(lambda: overrides.pop("manager_class", None))
             return original(*args, **kwargs)
 
     patches.apply(patch_table.PRECOMPILE, hiding_our_manager)

@@ -3,12 +3,9 @@
 import functools
 import hashlib
 import importlib.util
-import os
 import platform
-import re
 import sys
 import sysconfig
-from pathlib import Path
 from typing import Any
 
 from ..patch_table import KERNEL_NAME, version_of
@@ -51,7 +48,7 @@ def why_unsupported() -> str | None:
 
 
 def triton_modules() -> list[Any]:
-    """Triton's loaded modules. Version 3.3 keeps its backends out of `sys.modules`, so their classes lead to those."""
+    """Triton's loaded modules, including the backends that version 3.3 keeps out of `sys.modules`."""
     modules: list[Any] = [module for name, module in list(sys.modules.items()) if name.startswith("triton.") and module]
     known = {id(vars(module)) for module in modules}
     for backend in getattr(sys.modules.get("triton.backends"), "backends", {}).values():
@@ -61,41 +58,18 @@ def triton_modules() -> list[Any]:
     return modules
 
 
+def argument_name(function: Any, key: Any) -> str:
+    """Triton's tables of a kernel's arguments are keyed by name, position or path, depending on its version."""
+    key = key[0] if isinstance(key, tuple) else key
+    return str(key if isinstance(key, str) else function.arg_names[key])
+
+
 @functools.cache
 def stack_id() -> str:
-    """Equal on hosts that can load each other's launchers. Triton's own keys leave the ABI and libc out."""
+    """Names the software stack: torch, Triton, Python's ABI and libc. Triton's own keys leave the last two out."""
     import torch
     import triton
 
     parts = (sysconfig.get_config_var("SOABI"), platform.machine(), platform.libc_ver())
     digest = hashlib.sha256(repr((*parts, str(torch.__version__), triton.__version__)).encode())
     return digest.hexdigest()[:16]
-
-
-def tritons_folder() -> Path:
-    """Where stock Triton would keep its cache. It starts with `~` for a user who has no home folder."""
-    knobs = sys.modules.get("triton.knobs")
-    chosen = (knobs.cache.dir if knobs else os.environ.get(CACHE_VARIABLE, "")).strip()
-    home = os.environ.get("TRITON_HOME") or os.path.expanduser("~")
-    folder = chosen or os.path.join(home, ".triton", "cache")
-    # Made absolute, it would put a folder named `~` among the user's files.
-    is_homeless = folder.startswith("~/") and os.path.expanduser("~") == "~"
-    return Path(folder if is_homeless else os.path.abspath(folder))
-
-
-def inductors_folder() -> Path:
-    """Where stock Inductor would keep its cache, found without the seconds that importing it takes."""
-    import getpass
-    import tempfile
-
-    if chosen := os.environ.get(INDUCTOR_VARIABLE):
-        return Path(os.path.abspath(chosen))
-    try:
-        user = re.sub(r'[\\/:*?"<>|]', "_", getpass.getuser())
-    except (KeyError, OSError):
-        user = f"uid_{os.getuid()}"
-    try:
-        temporary = tempfile.gettempdir()
-    except FileNotFoundError:  # None can be written, as under a read-only root. The probe will say so.
-        temporary = "/tmp"
-    return Path(temporary, f"torchinductor_{user}")

@@ -1,1 +1,1 @@
-"""Says why a kernel or a machine does not work, and agrees on what to run instead."""
+"""Causes and cures of failures, for error notes, `doctor` and `choose()`. It imports no compiler."""

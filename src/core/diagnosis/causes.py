@@ -1,32 +1,34 @@
-"""The likely cause of a failure, and its cure. Measurements are believed before the text of the error."""
+"""The likely cause of a failure, and its cure. Measured limits are trusted over the text of the error."""
 
 import re
 from typing import NamedTuple
 
+from ..utils.text import format_size
 from .failure import Failure, Stage
-from .findings import size
 
-_MOST_PROGRAMS = (2**31 - 1, 65_535, 65_535)
+_MAX_PROGRAMS = (2**31 - 1, 65_535, 65_535)
 _ALWAYS_GRANTED_BYTES = 48 << 10  # More shared memory than this has to be asked of the driver.
 _SMALLER = "Lower its block sizes or num_stages, or let job.choose() fall back to another implementation."
-_POISON = (
+_STICKY_ERRORS = (
     "illegal memory access|illegal instruction|misaligned address|device-side assert|unspecified launch failure|"
     "hardware stack error|invalid program counter|uncorrectable ECC error|launch timed out"
 )
 
 
 class Cause(NamedTuple):
+    """A cause and its cure, as they appear in a note."""
+
     text: str
     cure: str
 
 
-POISONED = Cause(
+CONTEXT_LOST = Cause(
     "this kernel, or one before it, faulted on the GPU. The CUDA context is lost: every later call will fail",
     "Restart the process. CUDA_LAUNCH_BLOCKING=1 or compute-sanitizer finds the kernel; check its masks and strides.",
 )
 
 BY_TEXT = {
-    _POISON: POISONED,
+    _STICKY_ERRORS: CONTEXT_LOST,
     "out of resource: shared memory": Cause("the kernel needs more shared memory than this GPU has", _SMALLER),
     "out of resource: tensor memory": Cause("the kernel needs more tensor memory than this GPU has", _SMALLER),
     "out of resource: threads|too many resources requested": Cause(
@@ -75,14 +77,14 @@ _UNKNOWN = {
 _NO_CLUE = Cause("none that is known", "Run `compile-once doctor` on this node, and rerun with CUDA_LAUNCH_BLOCKING=1.")
 
 
-def is_poison(message: str) -> bool:
+def is_sticky_error(message: str) -> bool:
     """Whether CUDA fails every call after this error, for the rest of the process."""
-    return bool(re.search(_POISON, message))
+    return bool(re.search(_STICKY_ERRORS, message))
 
 
 def cause_of(failure: Failure) -> Cause:
-    if is_poison(failure.message):
-        return POISONED
+    if is_sticky_error(failure.message):
+        return CONTEXT_LOST
     for tool in failure.broken_tools:
         return Cause(tool.text, tool.cure)
     by_text = (cause for pattern, cause in BY_TEXT.items() if re.search(pattern, failure.message))
@@ -92,7 +94,9 @@ def cause_of(failure: Failure) -> Cause:
 def _excess(failure: Failure) -> Cause | None:
     needs, has = failure.needs, failure.has
     if needs.shared_bytes and has.shared_bytes and needs.shared_bytes > has.shared_bytes:
-        amounts = f"{size(needs.shared_bytes)} of shared memory, and this GPU has {size(has.shared_bytes)}"
+        amounts = (
+            f"{format_size(needs.shared_bytes)} of shared memory, and this GPU has {format_size(has.shared_bytes)}"
+        )
         return Cause(f"the kernel needs {amounts}", _SMALLER)
     if needs.threads and has.threads and needs.threads > has.threads:
         amounts = f"{needs.threads} threads a block, and this GPU allows it {has.threads}"
@@ -104,14 +108,14 @@ def _excess(failure: Failure) -> Cause | None:
 
 
 def _refusal(failure: Failure) -> Cause | None:
-    """The driver has one answer for every launch whose shape it does not accept."""
+    """The driver answers "invalid argument" to every launch that it refuses, so the reason has to be worked out."""
     if not re.search("invalid argument|invalid configuration", failure.message):
         return None
-    for axis, (programs, most) in enumerate(zip(failure.grid, _MOST_PROGRAMS, strict=False)):
-        if not 0 <= programs <= most:
+    for axis, (programs, limit) in enumerate(zip(failure.grid, _MAX_PROGRAMS, strict=False)):
+        if not 0 <= programs <= limit:
             cure = "Put the largest dimension on axis 0, or split the batch."
-            return Cause(f"the grid has {programs} programs on axis {axis}, where CUDA allows 0 to {most}", cure)
+            return Cause(f"the grid has {programs} programs on axis {axis}, where CUDA allows 0 to {limit}", cure)
     if (shared := failure.needs.shared_bytes or 0) > _ALWAYS_GRANTED_BYTES:
-        return Cause(f"the driver refused the kernel's {size(shared)} of shared memory", _SMALLER)
+        return Cause(f"the driver refused the kernel's {format_size(shared)} of shared memory", _SMALLER)
     cure = "Lower num_warps, num_ctas or the block sizes, or let job.choose() fall back to another implementation."
     return Cause("the driver refused the size of the kernel's blocks or clusters, or one of its arguments", cure)

@@ -8,7 +8,7 @@ from .findings import Finding
 
 
 class Stage(Enum):
-    """The value completes "... failed to"."""
+    """The step at which a kernel failed. The value completes "... failed to"."""
 
     COMPILE = "compile"
     BUILD = "build its launcher"
@@ -28,6 +28,8 @@ class Resources:
 
 @dataclass(frozen=True)
 class Failure:
+    """One failure of one kernel."""
+
     stage: Stage
     message: str
     kernel: str | None = None

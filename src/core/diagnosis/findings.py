@@ -6,6 +6,8 @@ from typing import Any
 
 
 class Level(str, Enum):
+    """How serious a finding is."""
+
     OK = "ok"
     WARNING = "warning"
     PROBLEM = "problem"  # It would stop a job.
@@ -13,6 +15,8 @@ class Level(str, Enum):
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check."""
+
     level: Level
     topic: str
     text: str
@@ -20,8 +24,8 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Checkup:
-    """All that one rank found. `facts` are what should be equal on every node."""
+class NodeReport:
+    """All that one rank found on its node. `facts` are what should be equal on every node."""
 
     rank: int
     host: str
@@ -29,12 +33,12 @@ class Checkup:
     findings: list[Finding]
 
     @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> "Checkup":
+    def from_dict(cls, fields: dict[str, Any]) -> "NodeReport":
         findings = [Finding(**each | {"level": Level(each["level"])}) for each in fields["findings"]]
         return cls(fields["rank"], fields["host"], fields["facts"], findings)
 
     @property
-    def is_fit(self) -> bool:
+    def is_ok(self) -> bool:
         return all(finding.level is not Level.PROBLEM for finding in self.findings)
 
 
@@ -48,11 +52,3 @@ def warning(topic: str, text: str, cure: str) -> Finding:
 
 def problem(topic: str, text: str, cure: str) -> Finding:
     return Finding(Level.PROBLEM, topic, text, cure)
-
-
-def size(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1024:
-            return f"{count:.4g} {unit}"
-        count /= 1024
-    return f"{count:.4g} TiB"

@@ -1,15 +1,15 @@
-"""Writes the notes that errors gain. An error's type, message and traceback are never changed."""
+"""Writes the notes that are added to errors. An error's type, message and traceback are never changed."""
 
 import socket
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ..log import GIST, log, printable
-from . import stack
+from ..utils.log import SUMMARY, log, printable
+from ..utils.text import format_size
+from . import software
 from .causes import Cause
 from .failure import Failure, Resources
-from .findings import size
 
 MARK = "[compile-once]"
 PYTHON_PRINTS_NOTES = sys.version_info >= (3, 11)
@@ -19,7 +19,7 @@ _SHOWN = "_compile_once_shown"
 
 def on_failure(failure: Failure, cause: Cause, rank: int) -> str:
     subject = f"Kernel {failure.kernel}" if failure.kernel else "Triton"
-    versions = stack.versions() | ({"ptxas": failure.ptxas} if failure.ptxas else {})
+    versions = software.versions() | ({"ptxas": failure.ptxas} if failure.ptxas else {})
     rows = {
         "Likely cause": f"{cause.text}.",
         "Cure": cause.cure,
@@ -60,7 +60,7 @@ def ours(error: BaseException) -> list[str]:
 
 
 def show(error: BaseException) -> None:
-    """For an error that is on its way to the user. Python 3.10 prints no notes, so there they are logged, once."""
+    """Log an error's notes once on Python 3.10, which does not print them."""
     if not PYTHON_PRINTS_NOTES:
         shown = vars(error).setdefault(_SHOWN, [])
         for note in ours(error):
@@ -69,14 +69,14 @@ def show(error: BaseException) -> None:
                 log.warning("%s", note.removeprefix(MARK).lstrip())
 
 
-def hand_on(inner: BaseException, outer: BaseException) -> None:
+def copy_notes(inner: BaseException, outer: BaseException) -> None:
     """For an error that replaces another and hides it."""
     for note in ours(inner):
         add(outer, note)
-    vars(outer).update({name: value for name, value in vars(inner).items() if name in (GIST, _SHOWN)})
+    vars(outer).update({name: value for name, value in vars(inner).items() if name in (SUMMARY, _SHOWN)})
 
 
 def _amounts(resources: Resources) -> str:
-    shared = None if resources.shared_bytes is None else f"{size(resources.shared_bytes)} of shared memory"
+    shared = None if resources.shared_bytes is None else f"{format_size(resources.shared_bytes)} of shared memory"
     threads = f"{resources.threads} threads a block" if resources.threads else None
     return ", ".join(filter(None, [shared, threads, resources.arch]))

@@ -10,7 +10,7 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
-from ..signals import raise_if_from_signal
+from ..utils.signals import raise_if_from_signal
 from .findings import Finding, ok, problem
 
 TOOL_TIMEOUT_S = 30.0
@@ -49,12 +49,12 @@ def python_headers() -> Finding:
 def libcuda(name: str) -> Finding:
     """`name` is the file that this Triton links against: older ones need the unversioned link."""
     chosen = os.environ.get("TRITON_LIBCUDA_PATH")
-    searched = [chosen] if chosen else _linkers_folders() or _folders_in("LD_LIBRARY_PATH")
+    searched = [chosen] if chosen else _linker_folders() or _folders_in("LD_LIBRARY_PATH")
     for folder in searched + (_folders_in("LIBRARY_PATH") if searched else []):
         if os.path.exists(path := os.path.join(folder, name)):
             return ok("libcuda", path)
     missing = f"{name} is not in " + (f"TRITON_LIBCUDA_PATH={chosen}" if chosen else "the linker's search path")
-    for folder in [*searched, *_linkers_folders(), *_folders_in("LD_LIBRARY_PATH"), *_USUAL_LIBRARIES]:
+    for folder in [*searched, *_linker_folders(), *_folders_in("LD_LIBRARY_PATH"), *_USUAL_LIBRARIES]:
         if os.path.exists(os.path.join(folder, name)):
             return problem("libcuda", missing, f"Set TRITON_LIBCUDA_PATH to {folder}, which has it.")
         if os.path.exists(driver := os.path.join(folder, "libcuda.so.1")):
@@ -91,7 +91,7 @@ def _asked(tool: str, option: str) -> str:
     return _run(tool, option)[1]
 
 
-def _linkers_folders() -> list[str]:
+def _linker_folders() -> list[str]:
     lines = _run("/sbin/ldconfig", "-p")[1].splitlines()
     return [os.path.dirname(line.split()[-1]) for line in lines if "libcuda.so" in line]
 

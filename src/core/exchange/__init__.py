@@ -1,1 +1,1 @@
-"""What passes between ranks, through the store of the job. Sees names and bytes only."""
+"""Decides which rank builds an entry, and sends it to the others. It sees only names and bytes."""

@@ -1,83 +1,86 @@
-"""Keeps what a job has put in its store within a limit, by letting the oldest go.
+"""Keeps what a job puts in its store within a limit, by deleting the oldest.
 
-When a payload goes, its record turns into an offer by the node that published it. Small payloads have a share of their
-own, so that kernels do not push out the winners on which ranks must agree. So have the records.
+When a payload is deleted, its record turns into an offer by the node that published it. Records and small payloads
+each have a share of their own, so that kernels do not push out the winners on which ranks must agree.
 """
 
 import json
 from collections.abc import Callable
 
-from . import blobs
-from .link import Keys
+from ..distributed import blobs
+from ..distributed.store import StoreConnection
 from .records import Record
 
 SMALL_BYTES = 8 << 10
 _RECORD_BYTES = 1 << 10
-_FEWEST_RECORDS = 16
-_PASSED = "passed"
+_MIN_RECORDS = 16
+_SKIPPED = "passed"
 
 
 class _Queue:
-    """Numbered keys in the store. Whoever adds to it removes from its other end, so it needs no owner."""
+    """A queue of numbered keys in the store. Whoever pushes also evicts from the other end, so it needs no owner."""
 
     def __init__(self, name: str, capacity: int, evict: Callable[..., None]) -> None:
         self.name, self.capacity, self._evict = name, capacity, evict
 
-    def admit(self, keys: Keys, cost: int, *note: str) -> None:
+    def push(self, store: StoreConnection, cost: int, *note: str) -> None:
         slot = json.dumps([cost, *note])
-        while keys.swap(key := f"{self.name}/{keys.add(f'{self.name}/last', 1)}", "", slot) != slot:
-            keys.delete(key)
-        held = keys.add(f"{self.name}/held", cost)
+        while store.compare_set(key := f"{self.name}/{store.add(f'{self.name}/last', 1)}", "", slot) != slot:
+            store.delete(key)
+        held = store.add(f"{self.name}/held", cost)
         while held > self.capacity:
             # A slot that is numbered but not yet filled is closed, and its owner takes a later one.
-            if (oldest := keys.swap(key := f"{self.name}/{keys.add(f'{self.name}/gone', 1)}", "", _PASSED)) == _PASSED:
+            key = f"{self.name}/{store.add(f'{self.name}/gone', 1)}"
+            if (oldest := store.compare_set(key, "", _SKIPPED)) == _SKIPPED:
                 return
             cost, *fields = json.loads(oldest)
-            self._evict(keys, *fields)
-            keys.delete(key)
-            held = keys.add(f"{self.name}/held", -cost)
+            self._evict(store, *fields)
+            store.delete(key)
+            held = store.add(f"{self.name}/held", -cost)
 
 
-class Budget:
+class StoreBudget:
+    """The three queues that divide the limit between records, small payloads and large ones."""
+
     def __init__(self, limit_bytes: int) -> None:
         eighth = limit_bytes // 8
-        self._records = _Queue("records", max(eighth, _FEWEST_RECORDS * _RECORD_BYTES), _forget)
-        self._small = _Queue("small", max(eighth, 2 * SMALL_BYTES), _take_back)
-        self._large = _Queue("large", 6 * eighth, _take_back)
+        self._records = _Queue("records", max(eighth, _MIN_RECORDS * _RECORD_BYTES), _evict_record)
+        self._small = _Queue("small", max(eighth, 2 * SMALL_BYTES), _evict_payload)
+        self._large = _Queue("large", 6 * eighth, _evict_payload)
         self.largest_payload = max(SMALL_BYTES, self._large.capacity // 2)
 
-    def add_record(self, keys: Keys, key: str) -> None:
-        self._records.admit(keys, _RECORD_BYTES, key)
+    def add_record(self, store: StoreConnection, key: str) -> None:
+        self._records.push(store, _RECORD_BYTES, key)
 
-    def add_payload(self, keys: Keys, key: str, publication: Record, offer: Record) -> None:
+    def add_payload(self, store: StoreConnection, key: str, publication: Record, offer: Record) -> None:
         queue = self._large if publication.number > SMALL_BYTES else self._small
-        queue.admit(keys, publication.number + _RECORD_BYTES, key, str(publication), str(offer))
+        queue.push(store, publication.number + _RECORD_BYTES, key, str(publication), str(offer))
 
 
-class Roll:
-    """Follows the keys of the job's records, as they are made."""
+class RecordFeed:
+    """Reads the keys of the job's new records from the budget's queue."""
 
     def __init__(self) -> None:
         self._seen = 0
         self._unfilled: list[int] = []
 
-    def news(self, keys: Keys, most: int = 1000) -> list[str]:
-        gone, last = keys.add("records/gone", 0), keys.add("records/last", 0)
+    def read_new(self, store: StoreConnection, limit: int = 1000) -> list[str]:
+        gone, last = store.add("records/gone", 0), store.add("records/last", 0)
         first = max(gone, self._seen) + 1
-        self._seen = min(last, first + most - 1)
+        self._seen = min(last, first + limit - 1)
         numbers = [number for number in self._unfilled if number > gone] + list(range(first, self._seen + 1))
-        slots = {number: keys.peek(f"records/{number}") for number in numbers}
+        slots = {number: store.peek(f"records/{number}") for number in numbers}
         self._unfilled = [number for number, slot in slots.items() if not slot]
-        return [json.loads(slot)[1] for slot in slots.values() if slot not in ("", _PASSED)]
+        return [json.loads(slot)[1] for slot in slots.values() if slot not in ("", _SKIPPED)]
 
 
-def _forget(keys: Keys, key: str) -> None:
+def _evict_record(store: StoreConnection, key: str) -> None:
     for part in (key, f"{key}/notice", f"{key}/helpers"):
-        keys.delete(part)
+        store.delete(part)
 
 
-def _take_back(keys: Keys, key: str, publication: str, offer: str) -> None:
+def _evict_payload(store: StoreConnection, key: str, publication: str, offer: str) -> None:
     """The record changes first, so a rank that finds chunks missing can tell this from damage."""
-    keys.swap(key, publication, offer)
+    store.compare_set(key, publication, offer)
     record = Record.parse(publication, attempt=0)
-    blobs.remove(keys, record.token, record.number, record.note)
+    blobs.remove(store, record.token, record.number, record.note)

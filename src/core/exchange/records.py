@@ -1,4 +1,4 @@
-"""The one value that the store holds for each entry. Every change to it is a compare-and-swap.
+"""The one value that the store holds for each entry. Every change to it is a `compare_set`.
 
 ::
 
@@ -13,8 +13,12 @@ import json
 from dataclasses import astuple, dataclass
 from enum import Enum
 
+UPLOADING = -1
+
 
 class State(str, Enum):
+    """The states in the diagram above."""
+
     OPEN = "open"
     OFFERED = "offered"
     CLAIMED = "claimed"
@@ -24,14 +28,14 @@ class State(str, Enum):
 
 @dataclass(frozen=True)
 class Record:
+    """An entry's value in the store. The order of its fields is a format."""
+
     state: State = State.OPEN
     rank: int = -1
     attempt: int = -1
-    token: str = ""  # CLAIMED: the lease. OFFERED, and CLAIMED by request: the mailbox. DONE: the payload's digest.
+    token: str = ""  # CLAIMED: the lease. OFFERED, and CLAIMED by request: the upload server. DONE: the payload's hash.
     number: int = 0  # CLAIMED: a count of progress, or UPLOADING. DONE: the payload's size.
-    note: str = (
-        ""  # FAILED: the error. A lease: its process. Otherwise a nonce, by which a writer knows its own change.
-    )
+    note: str = ""  # FAILED: the error. A lease: its process. Otherwise a nonce, by which a writer knows its change.
 
     def __str__(self) -> str:
         return json.dumps(astuple(self))
@@ -45,6 +49,3 @@ class Record:
         except (ValueError, TypeError, OverflowError):
             return cls()
         return record if record.state is State.DONE or record.attempt >= attempt else cls()
-
-
-UPLOADING = -1

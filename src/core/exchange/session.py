@@ -1,92 +1,101 @@
-"""A rank's membership of a job, from joining its store to leaving it."""
+"""One rank's connection to one store, from joining it to leaving it."""
 
 import json
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ..distributed.attempt import current_attempt
+from ..distributed.blobs import CHUNK_BYTES
+from ..distributed.store import RankInfo, StoreClient, StoreConnection, polls
 from . import worker_claims
-from .attempt import sign_in
-from .blobs import CHUNK_BYTES
 from .claims import DEFAULT_STORE_BYTES, Claims
-from .link import Keys, Link, Seat, polls
-from .patience import GRACE, Grace, Patience
 from .records import Record
-from .shelves import Mailbox
+from .wait_policy import GRACE, GraceState, WaitPolicy
+from .warm_nodes import MAX_NAMES, UploadServer
 
 STORE_TIMEOUT_S = 30.0
-FAREWELL_S = 3.0
-MOST_RANKS_IN_EVERY_REPORT = 128
+LEAVE_WAIT_S = 3.0
+MAX_RANKS_IN_EVERY_REPORT = 128
 
 
 @dataclass(frozen=True)
-class Pass:
-    """All that a rank's worker process needs to act for the rank."""
+class SessionInfo:
+    """All that a worker process needs to act for its rank."""
 
-    seat: Seat
+    rank_info: RankInfo
     attempt: int
     node: str
     wait_timeout_s: float
 
     def __str__(self) -> str:
-        return json.dumps(asdict(self))
+        fields = asdict(self)
+        return json.dumps({"seat": fields.pop("rank_info")} | fields)
 
     @classmethod
-    def parse(cls, text: str) -> "Pass":
+    def parse(cls, text: str) -> "SessionInfo":
         fields = json.loads(text)
-        return cls(**fields | {"seat": Seat(**fields["seat"])})
+        return cls(RankInfo(**fields.pop("seat")), **fields)
 
-    def connect(self, stack: str, grace_s: float, store_bytes: int, run: Path | None = None) -> Claims:
-        """`run` is the rank's folder, in which it shares its grace with its workers and reads their claims."""
+    def connect(self, stack: str, grace_s: float, store_bytes: int, run_dir: Path | None = None) -> Claims:
+        """`run_dir` is the rank's folder, where the rank and its workers share the grace and list their claims."""
         return Claims(
-            open_link(self.seat, self.wait_timeout_s),
+            open_client(self.rank_info, self.wait_timeout_s),
             attempt=self.attempt,
             stack=stack,
             own_node=Record.parse(self.node, self.attempt),
-            patience=Patience(grace_s, lambda: self.wait_timeout_s, Grace(run / GRACE if run else None)),
+            wait_policy=WaitPolicy(
+                grace_s, lambda: self.wait_timeout_s, GraceState(run_dir / GRACE if run_dir else None)
+            ),
             store_bytes=store_bytes,
-            note_claim=lambda name: worker_claims.note(run, name) if run else None,
+            note_claim=lambda name: worker_claims.note(run_dir, name) if run_dir else None,
         )
 
 
-def open_link(seat: Seat, wait_timeout_s: float) -> Link:
-    return Link(seat, min(STORE_TIMEOUT_S, max(wait_timeout_s, 1.0)))
+def open_client(rank_info: RankInfo, wait_timeout_s: float) -> StoreClient:
+    return StoreClient(rank_info, min(STORE_TIMEOUT_S, max(wait_timeout_s, 1.0)))
 
 
 class Session:
+    """A rank's registration in a store, with its claims, its figures and, on a node's first rank, the upload server."""
+
     def __init__(
         self,
-        link: Link,
+        client: StoreClient,
         *,
         node_id: str,
         cpu_pool_id: str,
         stack: str,
-        patience: Patience,
+        wait_policy: WaitPolicy,
         store_bytes: int = DEFAULT_STORE_BYTES,
     ) -> None:
-        self.link = link
-        self.seat = link.seat
-        self._attempt = link.call(partial(sign_in, seat=self.seat))
+        self.client = client
+        self.rank_info, self.rank, self.world_size = client.rank_info, client.rank, client.world_size
+        self._attempt = client.call(current_attempt, self.rank_info)
         # A program may activate several times (fit, then test), and ranks do not close and reopen in step.
-        turn = link.call(partial(Keys.add, key=f"{self._attempt}/turn/{self.seat.rank}", amount=1))
-        self.prefix = f"{self._attempt}/{turn}"
+        activations = client.add(f"{self._attempt}/turn/{self.rank}", 1)
+        self.prefix = f"{self._attempt}/{activations}"
         self._cpu_pool = f"{self.prefix}/cpus/{cpu_pool_id}"
-        self._mailbox = Mailbox(link, self._attempt)
-        self._node = link.call(partial(self._register, node_id=node_id))
-        self.is_nodes_first = self._node == str(self._mailbox.offer)
-        self._patience = patience
+        self._upload_server = UploadServer(client, self._attempt)
+        self._node = client.call(self._register, node_id)
+        self.is_local_leader = self._node == str(self._upload_server.offer)
+        self._wait_policy = wait_policy
         own_node = Record.parse(self._node, self._attempt)
         self.claims = Claims(
-            link, attempt=self._attempt, stack=stack, own_node=own_node, patience=patience, store_bytes=store_bytes
+            client,
+            attempt=self._attempt,
+            stack=stack,
+            own_node=own_node,
+            wait_policy=wait_policy,
+            store_bytes=store_bytes,
         )
 
-    def serve_node(self, names: Callable[[], Sequence[str]], read: Callable[[str], bytes | None]) -> None:
+    def serve_node(self, newest: Callable[[int], Sequence[str]], read: Callable[[str], bytes | None]) -> None:
         """If this rank was its node's first, list the node's entries and upload them on request."""
-        offer = self._mailbox.offer
-        if not self.is_nodes_first:
+        offer = self._upload_server.offer
+        if not self.is_local_leader:
             return
 
         def serve(name: str) -> None:
@@ -95,55 +104,56 @@ class Session:
             else:
                 self.claims.decline(name, offer)
 
-        self._mailbox.open(serve)
-        self.link.call(partial(self.claims.lists.post, offer=offer, names=names()))
+        self._upload_server.open(serve)
+        self.client.call(self.claims.listings.post, offer, newest(MAX_NAMES))
 
-    def worker_pass(self) -> Pass:
-        return Pass(self.seat, self._attempt, self._node, self._patience.timeout_s())
+    def session_info(self) -> SessionInfo:
+        return SessionInfo(self.rank_info, self._attempt, self._node, self._wait_policy.timeout_s())
 
     def ranks_on_these_cpus(self) -> int:
-        return self.link.call(partial(Keys.add, key=self._cpu_pool, amount=0))
+        return self.client.add(self._cpu_pool, 0)
 
     def post_figures(self, figures: dict[str, Any]) -> None:
-        self.link.submit(partial(Keys.set, key=f"{self.prefix}/figures/{self.seat.rank}", value=json.dumps(figures)))
+        self.client.submit(StoreConnection.set, f"{self.prefix}/figures/{self.rank}", json.dumps(figures))
 
     def all_figures(self) -> dict[int, dict[str, Any]]:
         """In a large job only rank 0 reads them, since a report on every rank would cost the square of its size."""
         found: dict[int, dict[str, Any]] = {}
-        if self.seat.rank and self.seat.world_size > MOST_RANKS_IN_EVERY_REPORT:
+        if self.rank and self.world_size > MAX_RANKS_IN_EVERY_REPORT:
             return found
-        for first in range(0, self.seat.world_size, 256):
-            found |= self.link.call(partial(self._figures_from, first=first, count=256))
+        for first in range(0, self.world_size, 256):
+            found |= self.client.call(self._figures_from, first, 256)
         return found
 
     def post_events(self, events: Sequence[dict[str, Any]]) -> None:
         text = "".join(json.dumps(event) + "\n" for event in events)
         for start in range(0, len(text), CHUNK_BYTES):
-            key = f"{self.prefix}/events/{self.seat.rank}"
-            self.link.submit(partial(Keys.append, key=key, text=text[start : start + CHUNK_BYTES]))
+            key = f"{self.prefix}/events/{self.rank}"
+            self.client.submit(StoreConnection.append, key, text[start : start + CHUNK_BYTES])
 
     def events_of(self, rank: int) -> list[dict[str, Any]]:
-        text = self.link.call(partial(Keys.peek, key=f"{self.prefix}/events/{rank}"))
+        text = self.client.peek(f"{self.prefix}/events/{rank}")
         return [json.loads(line) for line in text.split("\n")[:-1]]
 
-    def sign_out(self, *, linger: bool) -> None:
-        """With `linger`, wait briefly for the other ranks, which may still need the store that this rank hosts."""
-        members = partial(Keys.add, key=f"{self.prefix}/members")
-        deadline = time.monotonic() + FAREWELL_S + 2 * self.link.pace_s
-        self.link.call(partial(members, amount=-1))
+    def leave(self, *, wait_for_peers: bool) -> None:
+        """With `wait_for_peers`, wait briefly for the other ranks, since this rank may host their store."""
+        members = f"{self.prefix}/members"
+        deadline = time.monotonic() + LEAVE_WAIT_S + 2 * self.client.poll_interval_s
+        self.client.add(members, -1)
         for now in polls(0.02):
-            if not linger or now > deadline or self.link.call(partial(members, amount=0)) <= 0:
+            if not wait_for_peers or now > deadline or self.client.add(members, 0) <= 0:
                 return
 
-    def stop_serving(self) -> None:
-        self._mailbox.close()
+    def close(self) -> None:
+        self._upload_server.close()
+        self.client.close()
 
-    def _register(self, keys: Keys, node_id: str) -> str:
-        keys.add(f"{self.prefix}/members", 1)
-        keys.add(self._cpu_pool, 1)
-        return keys.swap(f"{self.prefix}/node/{node_id}", "", str(self._mailbox.offer))
+    def _register(self, store: StoreConnection, node_id: str) -> str:
+        store.add(f"{self.prefix}/members", 1)
+        store.add(self._cpu_pool, 1)
+        return store.compare_set(f"{self.prefix}/node/{node_id}", "", str(self._upload_server.offer))
 
-    def _figures_from(self, keys: Keys, first: int, count: int) -> dict[int, dict[str, Any]]:
-        ranks = range(first, min(first + count, self.seat.world_size))
-        posted = {rank: keys.peek(f"{self.prefix}/figures/{rank}") for rank in ranks}
+    def _figures_from(self, store: StoreConnection, first: int, count: int) -> dict[int, dict[str, Any]]:
+        ranks = range(first, min(first + count, self.world_size))
+        posted = {rank: store.peek(f"{self.prefix}/figures/{rank}") for rank in ranks}
         return {rank: json.loads(text) for rank, text in posted.items() if text}

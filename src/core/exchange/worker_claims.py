@@ -4,29 +4,28 @@ import collections
 import threading
 from pathlib import Path
 
-from ..cache.usage import append
 from ..errors import StoreLostError
-from ..signals import suppress
-from . import processes
+from ..utils import processes
+from ..utils.files import LineFollower, append_line
+from ..utils.signals import suppress
 from .claims import Claims
 
 _JOURNAL = "claims"
 _CHECK_S = 0.4
-_MOST_AT_ONCE = 16  # No worker holds more claims than this, so its earlier ones have ended.
+_MAX_CLAIMS_PER_WORKER = 16  # No worker holds more claims than this, so its earlier ones have ended.
 
 
-def note(run: Path, name: str) -> None:
+def note(run_dir: Path, name: str) -> None:
     """A worker calls this before it claims an entry."""
     with suppress(OSError):
-        append(run / _JOURNAL, f"{processes.own_id()} {name}")
+        append_line(run_dir / _JOURNAL, f"{processes.own_id()} {name}")
 
 
 class WorkerClaims:
     """A thread of the rank that reads its workers' journal of claims. It asks the store only when one has ended."""
 
-    def __init__(self, run: Path, claims: Claims) -> None:
-        self._journal, self._claims = run / _JOURNAL, claims
-        self._offset = 0
+    def __init__(self, run_dir: Path, claims: Claims) -> None:
+        self._journal, self._claims = LineFollower(run_dir / _JOURNAL), claims
         self._names: dict[str, collections.deque[str]] = {}
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="compile-once-worker-claims", daemon=True)
@@ -39,15 +38,9 @@ class WorkerClaims:
     def _watch(self) -> None:
         with suppress(StoreLostError):
             while not self._stop.wait(_CHECK_S):
-                self._read()
+                for line in self._journal.read_new():
+                    worker, _, name = line.decode(errors="replace").partition(" ")
+                    self._names.setdefault(worker, collections.deque(maxlen=_MAX_CLAIMS_PER_WORKER)).append(name)
                 for worker in list(filter(processes.has_ended, self._names)):
                     for name in self._names.pop(worker):
                         self._claims.release_if_orphaned(name)
-
-    def _read(self) -> None:
-        with suppress(OSError), self._journal.open("rb") as journal:
-            journal.seek(self._offset)
-            while (line := journal.readline()).endswith(b"\n"):
-                self._offset += len(line)
-                worker, _, name = line[:-1].decode(errors="replace").partition(" ")
-                self._names.setdefault(worker, collections.deque(maxlen=_MOST_AT_ONCE)).append(name)

@@ -1,1 +1,1 @@
-"""Protection for DataLoader workers and datasets."""
+"""Protection from faults of other packages: forks, stale locks, shared memory and unusable caches."""

@@ -1,7 +1,7 @@
 """The lock of an extension's build folder: a file named `lock`, which its builder makes, keeps open and removes.
 
 A dead builder's lock is taken over in place, never removed, since whoever waits on it loads the extension as soon as it
-is gone. Only proof counts as death. Silence does not, because a frozen builder may wake.
+is gone. A builder counts as dead only if that can be proven, because one that is merely frozen may go on.
 """
 
 import enum
@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from ..cache.placement import file_system
-from ..signals import suppress
+from ..utils.signals import suppress
 
 NAME = "lock"
 TOUCH_S = 10.0
@@ -24,13 +24,17 @@ _ONE_HOST_TYPES = ("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs
 _TOOLS = re.compile(r"ninja|icpx|.*(cc|\+\+|clang)(-[\d.]+)?")
 
 
-class Builder(enum.Enum):
+class BuilderState(enum.Enum):
+    """What is known of the process that holds a lock."""
+
     ALIVE = enum.auto()
     DEAD = enum.auto()
     UNKNOWN = enum.auto()
 
 
 class BuildLock:
+    """The lock of one build folder."""
+
     def __init__(self, folder: Path) -> None:
         self.path = folder / NAME
         self._descriptor: int | None = None
@@ -48,18 +52,18 @@ class BuildLock:
             return False
         return True
 
-    def builder(self, *, take_over: bool = False) -> Builder:
+    def builder_state(self, *, take_over: bool = False) -> BuilderState:
         try:
             descriptor = os.open(self.path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
         except BlockingIOError:  # Another waiter is looking, and holds a lease.
-            return Builder.ALIVE
+            return BuilderState.ALIVE
         except OSError:
-            return Builder.UNKNOWN
+            return BuilderState.UNKNOWN
         try:
-            builder = self._judge(descriptor)
-            if take_over and builder is Builder.DEAD and self._is_at_path(descriptor):
+            state = self._inspect(descriptor)
+            if take_over and state is BuilderState.DEAD and self._is_at_path(descriptor):
                 self._hold(os.dup(descriptor))
-            return builder
+            return state
         finally:
             os.close(descriptor)
 
@@ -70,7 +74,7 @@ class BuildLock:
         self._toucher.join()
         self._descriptor = None
         try:
-            # Closed first, it would pass for a dead builder's.
+            # It is removed before it is closed, or it would look like a dead builder's.
             if self._is_at_path(descriptor):
                 self.path.unlink()
         finally:
@@ -80,7 +84,7 @@ class BuildLock:
     def _hold(self, descriptor: int) -> None:
         self._descriptor = descriptor
         self._toucher.start()
-        with suppress(OSError):  # An unsigned lock is as good as stock's.
+        with suppress(OSError):  # Without the signature it still works as stock's lock does.
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             os.ftruncate(descriptor, 0)
             os.pwrite(descriptor, _signature(descriptor), 0)
@@ -91,7 +95,7 @@ class BuildLock:
             with suppress(OSError):
                 os.utime(self.path)
 
-    def _judge(self, descriptor: int) -> Builder:
+    def _inspect(self, descriptor: int) -> BuilderState:
         try:
             if os.pread(descriptor, 200, 0) == _signature(descriptor):
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -101,12 +105,12 @@ class BuildLock:
                 fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_WRLCK)
                 fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
             else:
-                return Builder.UNKNOWN
+                return BuilderState.UNKNOWN
         except BlockingIOError:
-            return Builder.ALIVE
+            return BuilderState.ALIVE
         except OSError:
-            return Builder.UNKNOWN
-        return Builder.ALIVE if _tools_run_in(self.path.parent) else Builder.DEAD
+            return BuilderState.UNKNOWN
+        return BuilderState.ALIVE if _tools_run_in(self.path.parent) else BuilderState.DEAD
 
     def _is_at_path(self, descriptor: int) -> bool:
         try:
@@ -116,13 +120,13 @@ class BuildLock:
 
 
 def _signature(descriptor: int) -> bytes:
-    """Equal for those who see each other's `flock` whatever the mount's options: one kernel, one superblock."""
+    """Equal for processes that see each other's `flock` whatever the mount's options: same boot, same device."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return f"compile-once {os.uname().nodename} {boot} {os.fstat(descriptor).st_dev}\n".encode()
 
 
 def _serves_nfs() -> bool:
-    """The files that its clients have open are not open here."""
+    """On an NFS server a lease proves nothing, since it does not show the files that clients have open."""
     with suppress(OSError, ValueError):
         return int(Path("/proc/fs/nfsd/threads").read_text()) > 0
     return False

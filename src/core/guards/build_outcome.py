@@ -1,6 +1,6 @@
-"""How an extension's build ended, left in its folder for those who waited. That its lock has gone tells them nothing.
+"""How an extension's build ended, written to its folder for the processes that waited. The lock does not tell them.
 
-Whatever cannot be read or written here counts as no news, and the waiter then runs the build itself.
+If the file cannot be read or written, a waiter runs the build itself.
 """
 
 import hashlib
@@ -12,14 +12,16 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..cache.whole_file import write_whole
-from ..signals import suppress
+from ..utils.files import write_atomic
+from ..utils.signals import suppress
 
 NAME = ".compile-once-outcome"
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """The result of one build. `error` is `None` if it succeeded."""
+
     request: str
     error: str | None
     builder: str = field(default_factory=lambda: f"process {os.getpid()} on {os.uname().nodename}")
@@ -27,7 +29,7 @@ class Outcome:
 
     def write(self, folder: Path) -> None:
         with suppress(OSError):
-            write_whole(folder / NAME, json.dumps(asdict(self)).encode())
+            write_atomic(folder / NAME, json.dumps(asdict(self)).encode())
 
     @classmethod
     def read(cls, folder: Path) -> "Outcome | None":

@@ -17,24 +17,24 @@ from pathlib import Path
 from typing import Any
 
 from .. import patch_table
-from ..cache.jit_caches import EXTENSIONS
 from ..cache.placement import local_folder
-from ..faults import Faults, users_code
-from ..log import log
 from ..patches import Patches
-from ..signals import suppress
-from .build_lock import NAME, Builder, BuildLock
+from ..utils.faults import Faults, user_code
+from ..utils.log import log
+from ..utils.signals import suppress
+from .build_lock import NAME, BuilderState, BuildLock
 from .build_outcome import Outcome, request_of
+from .jit_caches import EXTENSIONS
 
 QUIET_S = 120.0
 POLL_S = 0.25
 
-_turn: contextvars.ContextVar["_Turn | None"] = contextvars.ContextVar("turn", default=None)
+_current_baton: contextvars.ContextVar["_Baton | None"] = contextvars.ContextVar("baton", default=None)
 
 
 def install(patches: Patches, faults: Faults) -> None:
     """From torch 2.14 the lock ends with its process, and waiters get a failed build's error, so nothing is patched."""
-    patches.apply(patch_table.EXTENSION_LOCK, _baton)
+    patches.apply(patch_table.EXTENSION_LOCK, _make_baton)
     patches.apply(patch_table.EXTENSION_BUILD, _Guard(faults).build)
 
 
@@ -46,14 +46,16 @@ def stale_locks() -> list[Path]:
     from torch.utils import cpp_extension
 
     def is_stale(folder: Path) -> bool:
-        builder = BuildLock(folder).builder()
-        return builder is Builder.DEAD or (builder is Builder.UNKNOWN and time.time() - _last_change(folder) > QUIET_S)
+        state = BuildLock(folder).builder_state()
+        return state is BuilderState.DEAD or (
+            state is BuilderState.UNKNOWN and time.time() - _last_change(folder) > QUIET_S
+        )
 
     return [path for path in paths if hasattr(cpp_extension, "FileBaton") and path.is_file() and is_stale(path.parent)]
 
 
-class _Turn:
-    """Stands in for torch's baton. Either `lock` is held, or `outcome` is that of the build that was waited for."""
+class _Baton:
+    """A replacement for torch's `FileBaton`. Either `lock` is held, or `outcome` is that of the build we waited for."""
 
     def __init__(self, name: str, request: str, lock: BuildLock, outcome: Outcome | None) -> None:
         self.lock, self.outcome = lock, outcome
@@ -83,77 +85,79 @@ class _Turn:
 
 
 class _Guard:
+    """The hook around torch's build of an extension."""
+
     def __init__(self, faults: Faults) -> None:
         self._faults = faults
         # torch renames an extension that it is asked to build again in another folder.
-        self._detours: dict[Path, Path] = {}
+        self._moved: dict[Path, Path] = {}
 
-    def build(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        call = inspect.signature(stock).bind(*args, **kwargs)
+    def build(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(original).bind(*args, **kwargs)
         asked = Path(call.arguments["build_directory"])
-        turn = None
-        with self._faults.shield("waiting for an extension's build", "torch waits by itself"):
+        baton = None
+        with self._faults.guard("waiting for an extension's build", "torch waits by itself"):
             name = call.arguments["name"]
-            turn = self._await_turn(asked, name, request_of(call.arguments, _versioner().get_version(name)))
-            if turn.lock.path.parent != asked:
-                call.arguments["build_directory"] = str(turn.lock.path.parent)
-        if turn and turn.outcome and turn.outcome.error is not None:
+            baton = self._acquire(asked, name, request_of(call.arguments, _versioner().get_version(name)))
+            if baton.lock.path.parent != asked:
+                call.arguments["build_directory"] = str(baton.lock.path.parent)
+        if baton and baton.outcome and baton.outcome.error is not None:
             raise RuntimeError(
-                f"{turn.outcome.error}\n(This process waited for that build, by {turn.outcome.builder}.)"
+                f"{baton.outcome.error}\n(This process waited for that build, by {baton.outcome.builder}.)"
             )
-        token = _turn.set(turn)
+        token = _current_baton.set(baton)
         try:
-            return stock(*call.args, **call.kwargs)
+            return original(*call.args, **call.kwargs)
         finally:
-            _turn.reset(token)
-            if turn:
-                turn.lock.release()
+            _current_baton.reset(token)
+            if baton:
+                baton.lock.release()
 
-    def _await_turn(self, folder: Path, name: str, request: str) -> _Turn:
-        """A builder may leave no outcome, or one for other sources. One of its waiters then builds for the rest."""
+    def _acquire(self, folder: Path, name: str, request: str) -> _Baton:
+        """Wait for the lock, or for a build of the same sources. After a build of others, one waiter builds."""
         while True:
-            if folder not in self._detours:
+            if folder not in self._moved:
                 earlier = Outcome.read(folder)
                 if _wait(lock := BuildLock(folder)):
                     if lock.is_held:
-                        return _Turn(name, request, lock, None)
+                        return _Baton(name, request, lock, None)
                     if (outcome := Outcome.read(folder)) and outcome != earlier and outcome.request == request:
-                        return _Turn(name, request, lock, outcome)
+                        return _Baton(name, request, lock, outcome)
                     continue
-                self._detours[folder] = _other_folder(folder)
+                self._moved[folder] = _other_folder(folder)
                 log.warning(
                     "the build that holds %s has shown no life for %g s, so the extension is built in %s. "
                     "If no job is building it, delete that lock.",
-                    *(lock.path, QUIET_S, self._detours[folder]),
+                    *(lock.path, QUIET_S, self._moved[folder]),
                 )
-            folder = self._detours[folder]
+            folder = self._moved[folder]
 
 
 def _wait(lock: BuildLock) -> bool:
     """False if the builder has gone silent."""
-    with users_code():  # torch would fail in the same way on a folder that is missing or read-only.
+    with user_code():  # torch would fail in the same way on a folder that is missing or read-only.
         if lock.create():
             return True
-    changed, since, builder = 0.0, time.monotonic(), Builder.UNKNOWN
+    changed, since, state = 0.0, time.monotonic(), BuilderState.UNKNOWN
     while os.path.lexists(lock.path):
         # It must look dead twice, as a stock builder closes its lock a moment before it removes it.
-        builder = lock.builder(take_over=builder is Builder.DEAD)
+        state = lock.builder_state(take_over=state is BuilderState.DEAD)
         if lock.is_held:
             log.warning("%s was left by a build that was killed, so the extension is built again", lock.path)
             break
         if (latest := _last_change(lock.path.parent)) != changed:
             changed, since = latest, time.monotonic()
         # The files' own age spares later jobs the wait. A wrong clock costs only a second build.
-        age_s = time.time() - changed if builder is Builder.UNKNOWN and changed else 0.0
-        if builder is not Builder.DEAD and max(age_s, time.monotonic() - since) > QUIET_S:
+        age_s = time.time() - changed if state is BuilderState.UNKNOWN and changed else 0.0
+        if state is not BuilderState.DEAD and max(age_s, time.monotonic() - since) > QUIET_S:
             return not os.path.lexists(lock.path)
         # Waiters that look at the same moment each take the other for the builder.
         time.sleep(POLL_S * (1 + os.urandom(1)[0] / 512))
     return True
 
 
-def _baton(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return _turn.get() or stock(*args, **kwargs)
+def _make_baton(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return _current_baton.get() or original(*args, **kwargs)
 
 
 def _versioner() -> Any:

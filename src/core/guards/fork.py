@@ -19,6 +19,8 @@ SPAWN_WAIT_S = 2.0
 
 
 class _Guard:
+    """The fork handlers of one activation."""
+
     def __init__(self, in_child: Callable[[], None]) -> None:
         self.in_child = in_child
         self.reset()
@@ -66,31 +68,31 @@ class _Guard:
         self.in_child()
 
 
-_armed: _Guard | None = None
+_active: _Guard | None = None
 _at_fork = threading.local()
 
 
-def arm(patches: Patches, in_child: Callable[[], None]) -> None:
+def install(patches: Patches, in_child: Callable[[], None]) -> None:
     """Guard every fork of the process until the patches are undone. `in_child` runs in each child."""
-    global _armed
+    global _active
     _register()
-    _armed = guard = _Guard(in_child)
-    patches.on_undo(_disarm)
+    _active = guard = _Guard(in_child)
+    patches.on_undo(_uninstall)
     patches.apply(patch_table.SUBPROCESS, guard.spawn)
 
 
-def _disarm() -> None:
-    global _armed
-    _armed = None
+def _uninstall() -> None:
+    global _active
+    _active = None
 
 
 def _before() -> None:
     # The same guard must see both halves of a fork, even if another thread closes the job in between.
-    _at_fork.guard = _armed
-    _tell(_Guard.before)
+    _at_fork.guard = _active
+    _call_guard(_Guard.before)
 
 
-def _tell(hook: Callable[[_Guard], None]) -> None:
+def _call_guard(hook: Callable[[_Guard], None]) -> None:
     if guard := getattr(_at_fork, "guard", None):
         hook(guard)
 
@@ -100,6 +102,6 @@ def _register() -> None:
     """Python cannot unregister fork hooks, so they are registered once, and do nothing while no guard is armed."""
     os.register_at_fork(
         before=_before,
-        after_in_parent=functools.partial(_tell, _Guard.after_in_parent),
-        after_in_child=functools.partial(_tell, _Guard.after_in_child),
+        after_in_parent=functools.partial(_call_guard, _Guard.after_in_parent),
+        after_in_child=functools.partial(_call_guard, _Guard.after_in_child),
     )

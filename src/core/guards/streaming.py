@@ -16,13 +16,13 @@ from types import ModuleType
 from typing import Any
 
 from .. import patch_table
-from ..exchange import groups
-from ..faults import Faults
-from ..log import log
+from ..distributed import process_group
 from ..patch_targets import warn_of_missing
 from ..patches import Patches
-from ..report import plural
-from . import segments
+from ..utils.faults import Faults
+from ..utils.log import log
+from ..utils.text import plural
+from . import shm
 
 RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 _PREFIXES = "streaming.base.shared.prefix"
@@ -37,13 +37,13 @@ def install(patches: Patches, faults: Faults) -> None:
             patches.around(module, name, functools.partial(_get_prefix, faults))
 
     patches.with_targets(patch_table.STREAMING_PREFIX, patch_dataset)
-    patches.apply(patch_table.STREAMING_CLEANING, functools.partial(_divert_cleaning, faults))
+    patches.apply(patch_table.STREAMING_CLEANING, functools.partial(_redirect_cleanup, faults))
 
 
-def _divert_cleaning(faults: Faults, local_rank: Callable[[], int]) -> int:
-    """`clean_stale_shared_memory()` unlinks live segments too, on the rank that this names as the node's first.
+def _redirect_cleanup(faults: Faults, local_rank: Callable[[], int]) -> int:
+    """Make `clean_stale_shared_memory()` spare live segments: clean here, and tell it that no rank is the node's first.
 
-    Scripts import that function by name, often before activation, so it is reached through what it calls.
+    Scripts import that function by name, often before activation, so we patch the `get_local_rank` that it calls.
     """
     if sys._getframe(2).f_code.co_name != "clean_stale_shared_memory":
         return local_rank()
@@ -53,20 +53,20 @@ def _divert_cleaning(faults: Faults, local_rank: Callable[[], int]) -> int:
 
 
 def _clean(faults: Faults) -> None:
-    with faults.shield("removing unused streaming segments", "they stay"):
-        if removed := segments.remove_unused():
+    with faults.guard("removing unused streaming segments", "they stay"):
+        if removed := shm.remove_unused():
             log.info("removed %s that no process was using", plural(len(removed), "streaming shared-memory segment"))
 
 
 def _get_prefix(
-    faults: Faults, stock: Any, streams_local: list[str], streams_remote: list[Any], world: Any, retry: int = 100
+    faults: Faults, original: Any, streams_local: list[str], streams_remote: list[Any], world: Any, retry: int = 100
 ) -> tuple[int, Any]:
     import torch.distributed as dist
 
-    _name_missing_variables(faults)
-    in_group = groups.group_rank() is not None
+    _warn_of_missing_variables(faults)
+    in_group = process_group.group_rank() is not None
     if not (in_group or world.is_local_leader):
-        return tuple(stock(streams_local, streams_remote, world, retry))
+        return tuple(original(streams_local, streams_remote, world, retry))
     prefixes = sys.modules[_PREFIXES]
     prefixes._check_self(streams_local)
     store: Any = dist.distributed_c10d._get_default_store() if in_group else None
@@ -96,10 +96,10 @@ def _get_prefix(
 
 
 def _reserve(faults: Faults, prefixes: Any, local: list[str], remote: list[Any], retry: int) -> tuple[int, Any]:
-    with segments.turn():
+    with shm.lock():
         _clean(faults)
         lowest = max(prefixes._check_and_find_retrying(local, remote, name, retry) for name in prefixes.SHM_TO_CLEAN)
-        taken = segments.by_prefix()
+        taken = shm.by_prefix()
         for prefix in itertools.count(lowest):
             locks = (prefixes._get_path(prefix, name) for name in ("barrier_filelock", "cache_filelock"))
             if prefix in taken or any(os.path.exists(os.path.join(tempfile.gettempdir(), name)) for name in locks):
@@ -107,17 +107,16 @@ def _reserve(faults: Faults, prefixes: Any, local: list[str], remote: list[Any],
             data = prefixes._pack_locals(local, prefix)
             try:
                 segment = prefixes.SharedMemory(prefixes._get_path(prefix, "locals"), True, len(data))
-            except FileExistsError:  # A stock job, which takes no turn, was quicker.
+            except FileExistsError:  # A stock job, which does not take our lock, was quicker.
                 continue
             segment.buf[: len(data)] = data
             return prefix, segment
     raise AssertionError("count() is endless")
 
 
-def _name_missing_variables(faults: Faults) -> None:
+def _warn_of_missing_variables(faults: Faults) -> None:
     missing = [name for name in RANK_VARIABLES if name not in os.environ]
-    sizes = [os.environ.get(name, "1") for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS")]
-    if missing and (groups.group_size() > 1 or sizes != ["1", "1"]):
+    if missing and process_group.has_peers():
         faults.warn_once(
             "streaming variables",
             f"mosaicml-streaming finds its rank only in variables, and these are not set: {', '.join(missing)}. "

@@ -1,1 +1,1 @@
-"""A discarded pass that compiles the kernels of a step, and leaves no other trace."""
+"""`Job.warm_up()`: a discarded pass that compiles the kernels of a step and changes nothing else."""

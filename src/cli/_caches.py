@@ -1,0 +1,119 @@
+"""One view of a node's cache and of an archive, for `compile-once cache`."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..core.archive import eviction as archive_eviction
+from ..core.archive.storage import Storage
+from ..core.cache import eviction
+from ..core.cache.eviction import InductorDir, TritonDir
+from ..core.cache.placement import local_folders, private_name
+from ..core.cache.run_dirs import is_unused
+from ..core.compilers.locations import INDUCTOR, TRITON, CompilerCache
+from ..core.settings import Settings
+
+
+@dataclass(frozen=True)
+class StoredItem:
+    """Something that is listed, checked and removed as one."""
+
+    path: str
+    size: int
+    in_use: bool
+    source: Any
+
+
+class NodeView:
+    """One of this node's caches."""
+
+    def __init__(self, kind: str, place: Path, cache_dir: eviction.CacheDir, limit_bytes: int) -> None:
+        self.kind, self.place, self.limit_bytes = kind, str(place), limit_bytes
+        self._dir = cache_dir
+
+    def items(self) -> list[StoredItem]:
+        return self._wrap(list(self._dir.items()))
+
+    def find_damage(self, item: StoredItem) -> str | None:
+        return self._dir.find_damage(item.source)
+
+    def to_evict(self, limit_bytes: int) -> list[StoredItem]:
+        return self._wrap(eviction.to_evict(self._dir, list(self._dir.items()), limit_bytes))
+
+    def prune(self, limit_bytes: int) -> list[StoredItem]:
+        return self._wrap(eviction.prune(self._dir, limit_bytes))
+
+    def remove(self, items: list[StoredItem]) -> list[StoredItem]:
+        return self._wrap(eviction.remove(self._dir, [item.source for item in items]))
+
+    def _wrap(self, items: list[eviction.CacheItem]) -> list[StoredItem]:
+        pinned = self._dir.pinned()
+        return [StoredItem(str(item.path), item.size, item.name in pinned, item) for item in items]
+
+
+class ArchiveView:
+    """An archive, with the same methods as `NodeView`."""
+
+    def __init__(self, storage: Storage, place: str, limit_bytes: int) -> None:
+        self.kind, self.place, self.limit_bytes = "archive", place, limit_bytes
+        self._storage = storage
+
+    def items(self) -> list[StoredItem]:
+        return self._wrap(archive_eviction.list_items(self._storage))
+
+    def find_damage(self, item: StoredItem) -> str | None:
+        return archive_eviction.find_damage(self._storage, item.source)
+
+    def to_evict(self, limit_bytes: int) -> list[StoredItem]:
+        return self._wrap(archive_eviction.to_evict(archive_eviction.list_items(self._storage), limit_bytes))
+
+    def prune(self, limit_bytes: int) -> list[StoredItem]:
+        return self._wrap(archive_eviction.prune(self._storage, limit_bytes))
+
+    def remove(self, items: list[StoredItem]) -> list[StoredItem]:
+        return [item for item in items if archive_eviction.remove(self._storage, item.source)]
+
+    def _wrap(self, items: list[archive_eviction.ArchiveItem]) -> list[StoredItem]:
+        return [StoredItem(f"{self.place}/{item.path}", item.size, item.is_in_use, item) for item in items]
+
+
+CacheView = NodeView | ArchiveView
+
+
+class _SpareDir(TritonDir):
+    """The folder for new kernels once a cache is full. Jobs pin nothing there, so all of a live job's stack stays."""
+
+    def __init__(self, folder: Path, caches: Sequence[TritonDir]) -> None:
+        self.root, self._caches = folder, caches
+
+    def pinned(self) -> set[str]:
+        live = {run.parent.parent.name for cache in self._caches for run in cache.run_dirs() if not is_unused(run)}
+        return {item.name for item in self.items() if item.path.parent.name in live}
+
+
+def node_views(settings: Settings, *, elsewhere: bool) -> Iterator[NodeView]:
+    """This node's caches, with `elsewhere` also those outside the wanted folders. No folder is created."""
+    private, limit_bytes = private_name(), int(settings.cache_limit_gb * 1e9)
+
+    def moved(cache: CompilerCache) -> list[Path]:
+        return cache.moved_dirs(settings) if elsewhere else []
+
+    def spare(cache: CompilerCache) -> list[Path]:
+        return local_folders(cache.spare_name) if elsewhere else []
+
+    caches = [TritonDir(folder) for folder in _existing(TRITON.wanted(settings) / private, *moved(TRITON))]
+    for cache in caches:
+        if cache.root.is_dir():
+            yield NodeView(TRITON.name, cache.root.parent, cache, limit_bytes)
+    for folder in _existing(*spare(TRITON)):
+        yield NodeView(TRITON.name, folder, _SpareDir(folder, caches), limit_bytes)
+    folders = [INDUCTOR.wanted(settings), *moved(INDUCTOR), *spare(INDUCTOR)]
+    for root in _existing(*(folder / private for folder in folders)):
+        yield NodeView(INDUCTOR.name, root.parent, InductorDir(root), limit_bytes)
+
+
+def _existing(*folders: Path) -> list[Path]:
+    """Each folder once, although two variables may lead to it by different links."""
+    return list({os.path.realpath(folder): folder for folder in folders if os.path.isdir(folder)}.values())

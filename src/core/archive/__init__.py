@@ -1,0 +1,1 @@
+"""The archive: shared storage from which a job on new nodes starts warm."""

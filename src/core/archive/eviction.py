@@ -1,0 +1,117 @@
+"""Lists an archive, and removes what was least recently used. Files whose names are not ours are left alone."""
+
+import re
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from ..errors import DamagedEntryError
+from .formats import catalogue, graphs
+from .formats import pack as pack_format
+from .formats.pack import Pack
+from .storage import TEMP_SUFFIX, FileInfo, Storage
+
+# A job touches what it uses three times as often as this.
+IN_USE_S = 900.0
+MAX_PER_FOLDER = 1000
+
+_KERNEL_FILE = rf"{pack_format.NAME}\.(pack|catalogue)(\.draft)?"
+_GRAPH_FILE = rf"{graphs.NODE_FILE}\.(pack|final)(\.draft)?"
+
+
+@dataclass(frozen=True)
+class ArchiveItem:
+    """What is kept or removed as one: a file of kernels, or a generation of graphs."""
+
+    path: str
+    folder: str
+    files: tuple[FileInfo, ...]
+    used_at: float
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    @property
+    def is_graphs(self) -> bool:
+        return self.path == self.folder
+
+    @property
+    def is_in_use(self) -> bool:
+        return time.time() - self.used_at < IN_USE_S
+
+
+def list_items(storage: Storage) -> list[ArchiveItem]:
+    """Least recently used first."""
+    found: list[ArchiveItem] = []
+    for stack in _folders(storage, f"v{pack_format.FORMAT}", r"[0-9a-f]{16}"):
+        files = _files(storage, folder := f"{stack}/kernels", _KERNEL_FILE)
+        newest = max((file.used_at for file in files), default=0.0)
+        for file in files:
+            used_at = newest + 1e-3 if file.name.endswith(catalogue.SUFFIX) else file.used_at
+            found.append(ArchiveItem(f"{folder}/{file.name}", folder, (file,), used_at))
+        for world in _folders(storage, f"{stack}/graphs", r"\d+"):
+            for generation in _folders(storage, world, graphs.GENERATION):
+                if files := _files(storage, generation, _GRAPH_FILE):
+                    found.append(ArchiveItem(generation, generation, files, max(file.used_at for file in files)))
+    return sorted(found, key=lambda item: item.used_at)
+
+
+def to_evict(items: list[ArchiveItem], limit_bytes: int) -> list[ArchiveItem]:
+    """What has to go for the archive to fit its limits, as far as it is not in use."""
+    size, per_folder = sum(item.size for item in items), Counter(map(_parent, items))
+    chosen = []
+    for item in items:
+        is_due = size > limit_bytes or per_folder[_parent(item)] > MAX_PER_FOLDER or item.path.endswith(TEMP_SUFFIX)
+        if (is_due or not limit_bytes) and not item.is_in_use:
+            chosen.append(item)
+            size -= item.size
+            per_folder[_parent(item)] -= 1
+    return chosen
+
+
+def prune(storage: Storage, limit_bytes: int) -> list[ArchiveItem]:
+    """Takes no lock. A job that loses a pack just as it starts to use it builds those entries and adds them again."""
+    return [item for item in to_evict(list_items(storage), limit_bytes) if remove(storage, item)]
+
+
+def remove(storage: Storage, item: ArchiveItem) -> bool:
+    try:
+        for file in item.files:
+            storage.remove(f"{item.folder}/{file.name}")
+    except OSError:  # It is another user's, or busy on NFS. A later job tries again.
+        return False
+    if item.is_graphs:
+        storage.remove_folder(item.folder)
+    return True
+
+
+def find_damage(storage: Storage, item: ArchiveItem) -> str | None:
+    """Reads every entry. What is not trusted is not read."""
+    for file in item.files:
+        if file.name.endswith((pack_format.SUFFIX, catalogue.SUFFIX)) and file.is_trusted:
+            try:
+                pack = Pack(partial(storage.read, f"{item.folder}/{file.name}"), file.size, item.folder)
+                for name in pack.spans:
+                    pack.files(name)
+            except DamagedEntryError as error:
+                return str(error)
+            except FileNotFoundError:
+                continue
+    return None
+
+
+def _parent(item: ArchiveItem) -> str:
+    return item.path.rpartition("/")[0]
+
+
+def _folders(storage: Storage, parent: str, pattern: str) -> Iterator[str]:
+    for each in storage.list(parent):
+        if each.is_folder and re.fullmatch(pattern, each.name):
+            yield f"{parent}/{each.name}"
+
+
+def _files(storage: Storage, folder: str, pattern: str) -> tuple[FileInfo, ...]:
+    return tuple(each for each in storage.list(folder) if not each.is_folder and re.fullmatch(pattern, each.name))

@@ -1,0 +1,10 @@
+"""The formats of the files in an archive. Nothing here knows what an entry contains.
+
+::
+
+    <archive>/v1/<stack>/kernels/<time>-<id>.pack                      entries: kernels, launchers and winners
+    <archive>/v1/<stack>/kernels/<time>-<id>.catalogue                 which pack holds which entry
+    <archive>/v1/<stack>/graphs/<world size>/<generation>/<...>.pack   the graphs of one job, a pack for each node
+
+No file is ever changed, and no two writers choose the same name, so there are no locks.
+"""

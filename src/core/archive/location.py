@@ -1,0 +1,77 @@
+"""Where a job's archive is, and how its failures are handled."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from ..cache.placement import Placement, private_name
+from ..errors import CompileOnceError, DamagedEntryError, StoreLostError
+from ..exchange.worker_env import WorkerEnv
+from ..reporting.stats import Stats
+from ..settings import Settings
+from ..utils.faults import Faults
+from ..utils.log import describe, printable
+from ..utils.parsing import OFF
+from ..utils.signals import raise_if_from_signal
+from .storage import Storage, open_storage, without_password
+
+
+def archive_of(settings: Settings, placements: Iterable[Placement]) -> str:
+    """The archive's path or URL, or "". The default is on the network mount from which a cache was moved."""
+    if settings.archive is not None:
+        return "" if settings.archive == OFF else str(settings.archive)
+    moved = [place.wanted for place in placements if place.reason and not place.unusable]
+    return str(default_archive(moved[-1])) if moved else ""
+
+
+def default_archive(compiler_dir: Path) -> Path:
+    return compiler_dir / private_name() / "archive"
+
+
+class ArchiveLocation:
+    """The address and settings of a job's archive, which its readers and writers share."""
+
+    def __init__(self, worker_env: WorkerEnv, faults: Faults, stats: Stats) -> None:
+        self.settings = Settings(**worker_env.settings)
+        self.stack, self.cache_root, self.run_dir = worker_env.stack, Path(worker_env.root), worker_env.run_dir
+        self.name = printable(without_password(worker_env.archive))
+        self.faults = faults
+        self._path, self._stats = worker_env.archive, stats
+        self._damaged: set[str] = set()
+
+    def open(self) -> Storage:
+        """This may import a client library, so it is called off the training thread."""
+        is_default = self.settings.archive is None
+        return open_storage(self._path, trust_others=self.settings.archive_trust_others, private=is_default)
+
+    def check_exists(self, storage: Storage) -> None:
+        """Raise if a read-only archive is missing. A job that writes would create it, or report why it cannot."""
+        if self.settings.archive_read_only and self.settings.archive is not None and (missing := storage.missing()):
+            raise CompileOnceError(f"there is no such {missing}: check the name, or fill it from a job that may write")
+
+    @contextlib.contextmanager
+    def guard(self, action: str, fallback: str) -> Iterator[None]:
+        """Turn any failure of the storage into one warning. It is not our own fault, so `strict` does not apply."""
+        try:
+            yield
+        except StoreLostError:
+            pass  # The rank reports that where it next needs the store.
+        except Exception as error:
+            raise_if_from_signal(error)
+            cause = without_password(describe(error))
+            self.faults.warn_once(("archive", action), f"{action} the archive {self.name} failed ({cause}); {fallback}")
+
+    def skipped(self, file: str, error: DamagedEntryError | None) -> None:
+        """Warn of a pack that is damaged or, with no `error`, not trusted."""
+        if error is None:
+            self.faults.warn_once(
+                "untrusted packs",
+                f"the archive {self.name} has packs that another user could have written, such as {file}, and they "
+                "are not loaded. If you trust whoever can write there with your job, set archive_trust_others=True.",
+            )
+        elif file not in self._damaged:
+            self._damaged.add(file)
+            self._stats.add("damaged")
+            self.faults.warn_once(
+                "damaged packs", f"{file} in the archive {self.name} is damaged ({error}), so that part is skipped"
+            )

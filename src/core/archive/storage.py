@@ -1,0 +1,209 @@
+"""The few operations that an archive needs, on a folder or on anything that fsspec can reach."""
+
+import os
+import re
+import shutil
+import stat
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Literal
+
+from ..utils.signals import suppress
+
+TEMP_SUFFIX = ".draft"
+_USED_SUFFIX = ".used"
+
+Missing = Literal["bucket", "folder"]
+
+
+@dataclass(frozen=True)
+class FileInfo:
+    """A file or folder in a listing. It is trusted if no other user could have written it."""
+
+    name: str
+    size: int
+    used_at: float
+    is_folder: bool = False
+    is_trusted: bool = True
+
+
+class Storage(ABC):
+    """An archive's files, by relative path. A missing folder lists as empty, and a missing file can be removed."""
+
+    @abstractmethod
+    def list(self, folder: str) -> list[FileInfo]: ...
+
+    @abstractmethod
+    def missing(self) -> Missing | None:
+        """What the archive lacks, if it is not there at all. A job that writes makes a folder, but not a bucket."""
+
+    @abstractmethod
+    def read(self, path: str, start: int, end: int) -> bytes: ...
+
+    @abstractmethod
+    def put(self, source: Path, path: str, *, touched: bool = False) -> None:
+        """Upload a file. `touched` also creates what `touch` writes to, so that later uses add no file."""
+
+    @abstractmethod
+    def touch(self, path: str) -> None:
+        """Record a use, which leaves the file's content as it is."""
+
+    @abstractmethod
+    def remove(self, path: str) -> None: ...
+
+    def remove_folder(self, folder: str) -> None:  # noqa: B027
+        """Remove a folder if it is empty."""
+
+
+def open_storage(location: str, *, trust_others: bool = False, private: bool = False) -> Storage:
+    """With `private`, folders are made for this user alone."""
+    return _FsspecStorage(location) if is_url(location) else _FileStorage(Path(location), trust_others, private)
+
+
+def is_url(location: str) -> bool:
+    return bool(re.match(r"([\w+-]+::)*[\w+-]+://", location))
+
+
+def without_password(location: str) -> str:
+    return re.sub(r"(://[^/:@]*):[^/]*@", r"\1:***@", location)
+
+
+class _FileStorage(Storage):
+    """An archive in a folder."""
+
+    def __init__(self, root: Path, trust_others: bool, private: bool) -> None:
+        self._root, self._trust_others, self._private = root, trust_others, private
+
+    def list(self, folder: str) -> list[FileInfo]:
+        found = []
+        with suppress(FileNotFoundError), os.scandir(self._root / folder) as listing:
+            for item in listing:
+                # On NFS a file that another node has just removed is stale, not missing.
+                with suppress(OSError):
+                    status = item.stat(follow_symlinks=False)
+                    if (is_folder := stat.S_ISDIR(status.st_mode)) or stat.S_ISREG(status.st_mode):
+                        found.append(
+                            FileInfo(item.name, status.st_size, status.st_mtime, is_folder, self._trusts(status))
+                        )
+        return found
+
+    def missing(self) -> Missing | None:
+        return None if self._root.is_dir() else "folder"
+
+    def read(self, path: str, start: int, end: int) -> bytes:
+        with open(os.open(self._root / path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+            if not self._trusts(os.fstat(file.fileno())):  # It may have been swapped since it was listed.
+                raise PermissionError(f"another user could have written {path}")
+            file.seek(start)
+            return file.read(end - start)
+
+    def put(self, source: Path, path: str, *, touched: bool = False) -> None:
+        if self._private:
+            self._root.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        target = self._root / path
+        target.parent.mkdir(parents=True, exist_ok=True)
+        temporary = target.with_name(target.name + TEMP_SUFFIX)
+        try:
+            # Whatever the umask, no one else may write it, or we would not load it ourselves.
+            descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
+            with open(descriptor, "wb") as file, source.open("rb") as content:
+                shutil.copyfileobj(content, file)
+            temporary.rename(target)
+        except BaseException:
+            with suppress(OSError):
+                temporary.unlink()
+            raise
+
+    def touch(self, path: str) -> None:
+        with suppress(OSError):  # It is another user's, or on a read-only mount.
+            os.utime(self._root / path)
+
+    def remove(self, path: str) -> None:
+        (self._root / path).unlink(missing_ok=True)
+
+    def remove_folder(self, folder: str) -> None:
+        with suppress(OSError):
+            (self._root / folder).rmdir()
+
+    def _trusts(self, status: os.stat_result) -> bool:
+        return self._trust_others or (status.st_uid in (0, os.geteuid()) and not status.st_mode & 0o022)
+
+
+class _FsspecStorage(Storage):
+    """An archive at a URL. Objects have no time of last use, so `touch` rewrites an empty object beside each."""
+
+    def __init__(self, url: str) -> None:
+        import fsspec
+
+        self._files: Any
+        self._files, root = fsspec.core.url_to_fs(url, skip_instance_cache=True, use_listings_cache=False)
+        self._root: str = root.rstrip("/")
+
+    def list(self, folder: str) -> list[FileInfo]:
+        details = {details["name"].rstrip("/").rpartition("/")[2]: details for details in self._details(folder)}
+        found = []
+        for name, each in details.items():
+            if each["type"] == "directory":
+                found.append(FileInfo(name, 0, 0.0, is_folder=True))
+            elif not name.endswith(_USED_SUFFIX):
+                used_at = max(self._modified(each), self._modified(details.get(name + _USED_SUFFIX, each)))
+                found.append(FileInfo(name, each["size"], used_at))
+            elif (touched := name.removesuffix(_USED_SUFFIX)) not in details:  # Its file was removed as it was touched.
+                found.append(FileInfo(touched + TEMP_SUFFIX, 0, self._modified(each)))
+        return found
+
+    def missing(self) -> Missing | None:
+        if self._files.exists(self._root):
+            return None
+        if self._files.async_impl and "://" not in self._root:
+            try:
+                self._files.ls(self._root.partition("/")[0])
+            except FileNotFoundError:
+                return "bucket"
+            except PermissionError:  # The keys are for one folder of the bucket.
+                pass
+        return "folder"
+
+    def read(self, path: str, start: int, end: int) -> bytes:
+        return bytes(self._files.cat_file(f"{self._root}/{path}", start=start, end=end))
+
+    def put(self, source: Path, path: str, *, touched: bool = False) -> None:
+        # Object stores, which are the asynchronous ones, have no folders, and would create a misspelt bucket.
+        if not self._files.async_impl:
+            self._files.makedirs(f"{self._root}/{path}".rpartition("/")[0], exist_ok=True)
+        self._files.put_file(str(source), f"{self._root}/{path}")
+        if touched:
+            self.touch(path)
+
+    def touch(self, path: str) -> None:
+        with suppress(PermissionError):  # Keys that may only read.
+            self._files.pipe_file(f"{self._root}/{path}{_USED_SUFFIX}", b"")
+
+    def remove(self, path: str) -> None:
+        for name in (path, path.removesuffix(TEMP_SUFFIX) + _USED_SUFFIX):
+            with suppress(FileNotFoundError):
+                self._files.rm_file(f"{self._root}/{name}")
+
+    def remove_folder(self, folder: str) -> None:
+        if not self._files.async_impl:
+            with suppress(OSError):
+                self._files.rmdir(f"{self._root}/{folder}")
+
+    def _details(self, folder: str) -> Sequence[dict[str, Any]]:
+        """Some file systems raise for a file that goes while its folder is listed."""
+        try:
+            return tuple(self._files.ls(f"{self._root}/{folder}", detail=True))
+        except FileNotFoundError:
+            if self._files.async_impl or not self._files.exists(f"{self._root}/{folder}"):
+                return ()
+        return tuple(self._files.ls(f"{self._root}/{folder}", detail=True))
+
+    def _modified(self, details: dict[str, Any]) -> float:
+        """Each file system has its own name for this in a listing. Asking instead would cost a request per file."""
+        for key in ("mtime", "LastModified", "last_modified", "created"):
+            if isinstance(time := details.get(key), datetime | int | float):
+                return time.timestamp() if isinstance(time, datetime) else time
+        return float(self._files.modified(details["name"]).timestamp())

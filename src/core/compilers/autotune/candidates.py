@@ -1,0 +1,271 @@
+"""One call of a `@triton.autotune` kernel that found no winner in the tuner's memory."""
+
+import contextlib
+import functools
+import inspect
+import math
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import triton
+from triton.runtime.autotuner import Heuristics
+from triton.runtime.jit import JITFunction
+
+from ... import patch_table
+from ...distributed import process_group
+from ...patch_targets import warn_of_missing
+from ...patches import Patches
+from ...shared_cache import EntryKey
+from ...utils import tensors
+from ...utils.faults import user_code
+from ...utils.signals import suppress
+from .. import device
+from ..context import CompileContext
+from ..error_notes import explain
+from ..pool.threads import Task
+from ..source.constants import KernelConstants
+from ..source.written_arguments import written_by
+from ..triton import compile_state, kernel_key
+from ..versions import triton_version
+from . import communication, conditions, results, snapshot
+from .timer import Bench
+
+Args = tuple[Any, ...]
+Meta = dict[str, Any]
+_OPTIONS_OF_TRITON_2 = ("num_warps", "num_stages", "num_ctas", "enable_warp_specialization")
+_RESET_LISTS = ("reset_to_zero", "restore_value", "reset_idx", "restore_idx")  # Before Triton 3.2, the last two.
+
+_capturing = threading.RLock()
+
+
+class _Captured(BaseException):
+    """Raised to leave a launch at the point where it would compile."""
+
+    def __init__(self, compile_it: Callable[[], object]) -> None:
+        self.compile_it = compile_it
+
+
+def jit_function_of(tuner: Any) -> Any:
+    """`None` under Triton's interpreter."""
+    function = tuner.fn
+    while function is not None and not isinstance(function, JITFunction):
+        function = getattr(function, "fn", None)
+    return function
+
+
+def describe_config(config: Any) -> str:
+    return results.stable_repr(vars(config))
+
+
+def tuning_key(tuner: Any, meta: dict[str, Any]) -> dict[str, str]:
+    """The tuner's own key, with the name of each part."""
+    arguments = {name: value for name, value in (tuner.nargs | meta).items() if name in tuner.arg_names}
+    names = tuner.keys if hasattr(tuner, "keys") else [tuner.arg_names[index] for index in tuner.key_idx]
+    key = {f"the dtype of {name}": str(value.dtype) for name, value in arguments.items() if hasattr(value, "dtype")}
+    return {name: results.stable_repr(arguments[name]) for name in names if name in arguments} | key
+
+
+class Candidates:
+    """The configs of one tuning, with the means to compile and time each."""
+
+    def __init__(
+        self, context: CompileContext, tuner: Any, bench: Bench, args: Args, meta: Meta, configs: list[Any]
+    ) -> None:
+        self.context = context
+        self.tuner = tuner
+        self.configs = configs
+        self.entry_keys: dict[int, EntryKey] = {}
+        self._bench, self._args, self._meta = bench, args, meta
+        self._jit = jit_function_of(tuner)
+        self._arguments = tuner.nargs | meta
+        self._tasks: dict[str, Task] | None = None
+        self.name: str = self._jit.__name__
+        fixed = {each.name: self._arguments.get(each.name) for each in self._jit.params if each.is_constexpr}
+        self._constants = KernelConstants(self._jit, fixed)
+        extra, hooks = self._constants.digest(), self._user_hooks()
+        key = kernel_key.stable_key(self._jit, extra)
+        self.tuning = results.Tuning(
+            self.name,
+            len(configs),
+            identity=(key, tuning_key(tuner, meta), context.settings.quick_tuning, list(map(describe_config, configs))),
+            conditions=(
+                conditions.of_arguments(self._arguments.values()),
+                conditions.of_grid(meta.get("grid"), self._arguments | configs[0].kwargs),
+                conditions.of_environment(),
+                # A hook may communicate only in a job of several ranks.
+                hooks and (conditions.of_functions(hooks), process_group.group_size() > 1),
+                (fixed, extra),
+            ),
+        )
+
+    def why_on_every_rank(self) -> str | None:
+        sources = (function.src for function in self._constants.functions)
+        return communication.why_needs_peers(self.context.settings, self.name, sources, self._arguments.values())
+
+    def slowest_first(self) -> list[int]:
+        """Compile time grows with the elements that a thread handles. Starting with the longest shortens the tail."""
+
+        def effort(index: int) -> tuple[float, int]:
+            config = self.configs[index]
+            sizes = [value for value in config.kwargs.values() if type(value) is int and value >= 16]
+            return math.prod(sizes) / (config.num_warps or 4), config.num_stages or 0
+
+        return sorted(range(len(self.configs)), key=effort, reverse=True)
+
+    def queue(self) -> None:
+        """Hand the candidates to the pool. Each rank's pool takes those that no other has claimed."""
+        if self._tasks is not None:
+            return
+        self._tasks = {}
+        if not self._can_capture():
+            return
+        gpu = device.driver().get_current_device(), device.driver().get_current_target()
+        with self._running_hooks():
+            for index in self.slowest_first():
+                # The rank that times this candidate meets the same error, and treats it as Triton does.
+                with suppress(Exception, communication.CollectiveAttempted):
+                    if (compile_it := self._capture(index)) and (entry_key := compile_state.key_of(compile_it)):
+                        self.entry_keys[index] = entry_key
+                        self._tasks[entry_key.name] = functools.partial(
+                            _compile, self.context, entry_key, compile_it, gpu
+                        )
+        self.context.pool.submit(self._tasks)
+
+    def queue_again(self, index: int) -> None:
+        assert self._tasks
+        name = self.entry_keys[index].name
+        self.context.pool.submit({name: self._tasks[name]})
+
+    def cancel(self) -> None:
+        self.context.pool.cancel({entry_key.name for entry_key in self.entry_keys.values()})
+
+    def fits(self, index: int) -> bool:
+        """Whether a candidate compiles and loads on this GPU, found without launching it."""
+        try:
+            with suppress(communication.CollectiveAttempted), self._running_hooks(), user_code(), explain.collecting():
+                if kernel := self._prepare(index):
+                    kernel._init_handles()
+        except Exception as error:
+            with explain.collecting():
+                if explain.is_droppable(error):
+                    return False
+            raise
+        return True
+
+    def time(self, index: int, timer: Bench | None = None) -> Any:
+        """Triton's own measurement of one candidate, hooks and all, with `timer` in place of its timer."""
+        with Patches() as patches, user_code():
+            if timer:
+                patches.set(self.tuner, "do_bench", timer)
+            return self._bench(self.tuner, *self._args, config=self.configs[index], **self._meta)
+
+    @contextlib.contextmanager
+    def without_side_effects(self) -> Iterator[None]:
+        """Undo what the candidates write, and refuse collectives, because only one rank launches them."""
+        arguments = self._arguments
+        follows_addresses = any("pointer_type" in function.src for function in self._constants.functions)
+        pointers = [name for name, value in arguments.items() if _is_pointer(value)]
+        written = pointers if follows_addresses or not self._passes_arguments_on() else written_by(self._jit, pointers)
+        has_hooks = bool(self._user_hooks()) or any(map(vars(self.tuner).get, _RESET_LISTS))
+        with communication.forbidden(), snapshot.restoring(arguments, written, has_hooks=has_hooks) as unsaved:
+            declared = (*getattr(self.tuner, "restore_value", ()), *getattr(self.tuner, "reset_to_zero", ()))
+            for name in set(unsaved).difference(declared):
+                self._warn(name, "there is no room to copy", f"add restore_value=[{name!r}]")
+            # A user who has written a post_hook restores such memory there.
+            if not getattr(self.tuner, "user_defined_post_hook", False):
+                for name, value in arguments.items():
+                    is_foreign = name in written and tensors.is_foreign(value)
+                    if is_foreign or (follows_addresses and tensors.may_hold_addresses(value)):
+                        cure = "give the kernel one config, or a pre_hook and a post_hook that put it back"
+                        self._warn(name, "there is no way to copy the memory behind", cure)
+            yield
+
+    def _warn(self, argument: str, problem: str, cure: str) -> None:
+        self.context.faults.warn_once(
+            (self.name, argument),
+            f"{problem} argument {argument} of {self.name} while it is tuned. If the kernel updates it in place, "
+            f"this rank's values will be wrong: {cure}.",
+        )
+
+    def _passes_arguments_on(self) -> bool:
+        """False if a wrapper or heuristic may hand the kernel a tensor under another name."""
+        constexprs = {each.name for each in self._jit.params if each.is_constexpr}
+        wrapper = self.tuner.fn
+        while isinstance(wrapper, Heuristics) and constexprs.issuperset(wrapper.values):
+            wrapper = wrapper.fn
+        return wrapper is self._jit
+
+    def _user_hooks(self) -> list[Any]:
+        """The user's functions that run in a timing."""
+        own = [vars(self.tuner).get(name) for name in ("pre_hook", "post_hook", "_do_bench", "do_bench")]
+        hooks = [*own, *(config.pre_hook for config in self.configs), *getattr(self._jit, "pre_run_hooks", ())]
+        hooks.append(inspect.unwrap(type(self.tuner)._bench))
+        return [hook for hook in hooks if hook and not _is_from_triton(hook)]
+
+    @contextlib.contextmanager
+    def _running_hooks(self) -> Iterator[None]:
+        """The same for preparing a launch, which runs the configs' hooks an extra time on some ranks."""
+        has_hooks = any(config.pre_hook for config in self.configs)
+        with communication.forbidden(), snapshot.restoring(self._arguments, (), has_hooks=has_hooks):
+            yield
+
+    def _can_capture(self) -> bool:
+        """Make Triton set the kernel's `compile` attribute, which `_capture` replaces. Triton 2.3 has none."""
+        (target,) = patch_table.CANDIDATE_COMPILE.targets
+        if not target.applies():
+            return False
+        if hasattr(self._jit, "device_caches"):
+            self._jit.device_caches[device.driver().get_current_device()]
+        elif getattr(self._jit, "binder", True) is None:
+            backend = triton.compiler.make_backend(device.driver().get_current_target())
+            self._jit.create_binder(*[backend] * (triton_version() >= (3, 2)))
+        if not (can_capture := "compile" in vars(self._jit)):
+            warn_of_missing(patch_table.CANDIDATE_COMPILE, target)
+        return can_capture
+
+    def _prepare(self, index: int) -> Any:
+        config = self.configs[index]
+        keywords = self._meta | _keywords_of(config)
+        if config.pre_hook:  # It may set a descriptor's block shape, which is part of the kernel's signature.
+            config.pre_hook(self.tuner.nargs | keywords)
+        return self.tuner.fn.run(*self._args, **keywords | {"warmup": True})
+
+    def _capture(self, index: int) -> Callable[[], object] | None:
+        """The compile that a candidate needs, with device and target resolved here, on the rank's own thread."""
+        with _capturing, Patches() as patches:
+            original, this_thread = self._jit.compile, threading.get_ident()
+
+            def intercept(*args: Any, **kwargs: Any) -> Any:
+                if threading.get_ident() != this_thread:
+                    return original(*args, **kwargs)
+                raise _Captured(functools.partial(original, *args, **kwargs))
+
+            patches.set(self._jit, "compile", intercept)
+            try:
+                self._prepare(index)
+            except _Captured as captured:
+                return captured.compile_it
+        return None
+
+
+def _compile(context: CompileContext, key: EntryKey, compile_it: Callable[[], object], gpu: tuple[int, Any]) -> None:
+    # A kernel may ask the driver for its target, through `tl.target_info`.
+    if device.enter(*gpu) and (build := context.cache.try_claim(key)):
+        with explain.collecting():
+            compile_state.compile_claimed(build, compile_it)
+
+
+def _keywords_of(config: Any) -> dict[str, Any]:
+    if hasattr(config, "all_kwargs"):
+        return dict(config.all_kwargs())
+    return dict(config.kwargs) | {name: getattr(config, name) for name in _OPTIONS_OF_TRITON_2}
+
+
+def _is_pointer(value: Any) -> bool:
+    return tensors.is_foreign(value) or next(tensors.tensors_in(value), None) is not None
+
+
+def _is_from_triton(hook: Any) -> bool:
+    timer = getattr(device.driver(), "get_benchmarker", lambda: None)()
+    return str(getattr(hook, "__module__", "")).startswith("triton.") or bool(hook == timer)

@@ -1,0 +1,50 @@
+"""What a later job must have in common with this one to reuse a winner, beyond the tuner's own key.
+
+Stock forgets its winners with the process, so a key may leave out the size of the work and still serve well.
+"""
+
+import hashlib
+import math
+import os
+import sys
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from ...utils.signals import suppress
+from ...utils.tensors import tensors_in
+
+_SMALL_INTEGER = 64  # Smaller ones are often flags or ranks.
+_SLOWING_VARIABLES = ("TRITON_DEBUG", "CUDA_LAUNCH_BLOCKING")
+
+
+def size_class(count: int) -> int:
+    """Equal only for counts that are within a factor of four."""
+    return int(count).bit_length() // 2
+
+
+def of_arguments(arguments: Collection[Any]) -> list[int]:
+    """Size classes of the tensors and integers. Integers are capped, since one above every size is probably a seed."""
+    sizes = [tensor.numel() for tensor in tensors_in(list(arguments))]
+    largest = max(sizes, default=0)
+    sizes += [min(max(value, _SMALL_INTEGER), largest) for value in arguments if type(value) is int]
+    return list(map(size_class, sizes))
+
+
+def of_grid(grid: Any, arguments: dict[str, Any]) -> int | None:
+    """A kernel may be given a large buffer, and told to work on a part of it."""
+    with suppress(Exception):  # The function may read a value that a heuristic has yet to supply.
+        return size_class(math.prod(grid(arguments) if callable(grid) else grid))
+    return None
+
+
+def of_functions(functions: Iterable[Any]) -> list[str]:
+    """A timer or hook that has been edited may measure something else, or have begun to communicate."""
+    codes = (getattr(getattr(function, "func", function), "__code__", None) for function in functions)
+    return [hashlib.sha256(code.co_code + repr(code.co_names).encode()).hexdigest() for code in codes if code]
+
+
+def of_environment() -> dict[str, str]:
+    """The variables that change what Triton compiles, or how quickly it runs."""
+    bindings = sys.modules.get("triton._C.libtriton")
+    compiling: Any = getattr(bindings, "get_cache_invalidating_env_vars", dict)()
+    return dict(compiling) | {name: os.environ[name] for name in _SLOWING_VARIABLES if name in os.environ}

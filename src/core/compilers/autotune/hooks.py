@@ -1,0 +1,232 @@
+"""Shares the work of `@triton.autotune` between ranks.
+
+The hook is the tuner's `_bench`, which runs only for a key that has no winner yet, so a launch costs nothing more.
+"""
+
+import contextlib
+import functools
+import math
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+from triton.runtime.autotuner import Autotuner
+
+from ... import patch_table
+from ...patches import Patches
+from ...shared_cache import Build
+from ...utils.log import log
+from .. import device
+from ..context import CompileContext, current_context, sharing_context
+from ..error_notes.explain import without_dynamo
+from ..triton import compile_state, miss_reasons
+from . import benchmark, results
+from .candidates import Args, Candidates, Meta, describe_config, jit_function_of, tuning_key
+from .communication import CollectiveAttempted
+from .dispatch_modes import hiding_dispatch_modes
+from .results import ON_EVERY_RANK, AutotuneResult, Timing, Tuning
+
+
+class _ThreadState(threading.local):
+    """The tuning that this thread is in."""
+
+    def __init__(self) -> None:
+        # The tuner asks for one timing after another. The first request decides them all.
+        self.round: tuple[object, ...] | None = None
+        self.timings: dict[str, list[Timing | None]] = {}
+        self.pruned: tuple[Any, Any] = (None, None)  # A tuner, and the configs that it is about to time.
+
+
+_thread = _ThreadState()
+
+
+def install(patches: Patches) -> None:
+    def patch_with_subclasses(base: Any, name: str, hook: Callable[..., Any]) -> None:
+        if patches.live and name in vars(base):
+            patches.around(base, name, hook)
+        for subclass in base.__subclasses__():
+            patch_with_subclasses(subclass, name, hook)
+
+    def on_subclass(subclass: Any, /, **kwargs: Any) -> None:
+        super(Autotuner, subclass).__init_subclass__(**kwargs)
+        patch_with_subclasses(subclass, "_bench", _bench)
+        patch_with_subclasses(subclass, "prune_configs", _prune)
+
+    patches.with_targets(patch_table.TUNER_BENCH, functools.partial(patch_with_subclasses, hook=_bench))
+    patches.with_targets(patch_table.TUNER_PRUNING, functools.partial(patch_with_subclasses, hook=_prune))
+    patches.with_targets(
+        patch_table.TUNER_SUBCLASSES, lambda base, name: patches.set(base, name, classmethod(on_subclass))
+    )
+    patches.apply(patch_table.TUNER_DISK_CACHE, _skip_disk_cache)
+
+
+@contextlib.contextmanager
+def deferred_tuning(context: CompileContext) -> Iterator[list[Callable[[], None]]]:
+    """In the block, a tuner with no winner queues its candidates and launches any one that works.
+
+    Those provisional choices are undone at the end of the block. Yields a list that is empty if there were none.
+    """
+    choices: list[Callable[[], None]] = []
+    context.provisional = choices
+    try:
+        yield choices
+    finally:
+        context.provisional = None
+        for undo in choices:
+            undo()
+
+
+def _skip_disk_cache(
+    original: Callable[..., bool], tuner: Any, key: Any, configs: Any, bench: Callable[[], None]
+) -> bool:
+    """Triton's own cache has no checksums, ignores the GPU model, and would let a warm node keep a different winner."""
+    if sharing_context() is None:
+        return original(tuner, key, configs, bench)
+    bench()
+    return False
+
+
+def _prune(original: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Remembers the result, so that the user's function need not be called again."""
+    configs = None
+    if (context := current_context()) and context.pruned_configs and args:
+        with context.faults.guard("looking up the warm-up's configs", "they are pruned again"):
+            configs = context.pruned_configs.pop((tuner, str(tuning_key(tuner, args[0]))), None)
+    configs = configs or original(tuner, *args, **kwargs)
+    _thread.pruned = tuner, configs
+    return configs
+
+
+def _bench(original: Callable[..., Any], tuner: Any, /, *args: Any, config: Any, **meta: Any) -> Any:
+    if compile_state.state.is_tuning or meta.get("warmup") or not (context := sharing_context()):
+        return original(tuner, *args, config=config, **meta)
+    agreed = functools.partial(_agreed_timing, context, original, tuner, args, meta, config)
+    with compile_state.tuning():
+        with context.faults.guard("shared autotuning", "this rank tunes for itself"):
+            if (timing := without_dynamo(lambda: agreed())()) is not None:
+                return timing
+        return original(tuner, *args, config=config, **meta)
+
+
+def _agreed_timing(
+    context: CompileContext, bench: Any, tuner: Any, args: Args, meta: Meta, config: Any
+) -> Timing | None:
+    """The job's timing of one config. `None` if this rank must time it itself."""
+    if jit_function_of(tuner) is None:
+        return None
+    key, wanted = tuning_key(tuner, meta), describe_config(config)
+    this_round = (id(tuner), key, context.provisional is None)
+    if _thread.pruned[0] is tuner or _thread.round != this_round or not _thread.timings.get(wanted):
+        _thread.round = None
+        configs = _take_pruned(tuner)
+        if wanted not in map(
+            describe_config, configs
+        ):  # A subclass with a search of its own: agree on each timing it takes.
+            configs = [config]
+        with hiding_dispatch_modes():
+            result = _decide(context, Candidates(context, tuner, bench, args, meta, configs), key)
+        _thread.round, _thread.timings = this_round, defaultdict(list)
+        for index, each in enumerate(configs):
+            _thread.timings[describe_config(each)].append(None if result is ON_EVERY_RANK else result.timing(index))
+    return _thread.timings[wanted].pop(0)
+
+
+def _take_pruned(tuner: Any) -> list[Any]:
+    (pruned_by, configs), _thread.pruned = _thread.pruned, (None, None)
+    if pruned_by is tuner:
+        return list(configs) if isinstance(configs, Collection) else []  # An iterator is the tuner's to use up.
+    return [] if tuner.early_config_prune or tuner.perf_model else list(tuner.configs)
+
+
+def _decide(context: CompileContext, candidates: Candidates, key: dict[str, str]) -> AutotuneResult:
+    if reason := candidates.why_on_every_rank():
+        return _leave_to_every_rank(context, candidates, reason)
+    tuning = candidates.tuning
+    for _ in candidates.configs:
+        timed_here: list[AutotuneResult] = []
+        if not (result := _find(context, tuning)):
+            if device.is_capturing():
+                return ON_EVERY_RANK
+            _help_compile(context, candidates, tuning)
+            if context.provisional is not None and (choice := _choose_provisionally(candidates, key)):
+                return choice
+            try:
+                result = results.agree(context, tuning, functools.partial(_measure, candidates, timed_here))
+            finally:
+                candidates.cancel()
+        if result is ON_EVERY_RANK:
+            return _leave_to_every_rank(context, candidates, "its timer or a hook communicates")
+        if tuning is candidates.tuning:
+            miss_reasons.note_if_late(
+                context, f"tuned kernel {candidates.name}", key, is_new=result.is_new, warn=bool(timed_here)
+            )
+        if result.winner in (own.winner for own in timed_here) or candidates.fits(result.winner):
+            return result
+        # The tuner's key need not cover every argument that decides what fits the GPU.
+        context.faults.warn_once(
+            (candidates.name, "does not fit"),
+            f"the agreed winner of {candidates.name} does not fit this rank's arguments, so another is chosen "
+            "for the ranks that it does not fit",
+        )
+        context.stats.add("fallbacks")
+        tuning = tuning.next_round()
+    return _measure(candidates, [], None)
+
+
+def _find(context: CompileContext, tuning: Tuning) -> AutotuneResult | None:
+    result = results.find(context, tuning)
+    # A rank in the second warm-up pass may have published this. Ranks in the first must choose provisionally too.
+    return None if result is ON_EVERY_RANK and context.provisional is not None else result
+
+
+def _help_compile(context: CompileContext, candidates: Candidates, tuning: Tuning) -> None:
+    helps = context.settings.share_work and (
+        context.membership.rank == 0 or context.cache.should_help(tuning.agreed_key(0))
+    )
+    if helps or (context.provisional is not None and context.membership.rank == 0):
+        candidates.queue()
+
+
+def _measure(candidates: Candidates, measured: list[AutotuneResult], build: Build | None) -> AutotuneResult:
+    try:
+        measured.append(benchmark.run(candidates, build))
+    except CollectiveAttempted:
+        return ON_EVERY_RANK
+    return measured[-1]
+
+
+def _leave_to_every_rank(context: CompileContext, candidates: Candidates, reason: str) -> AutotuneResult:
+    """Let each rank time the tuner itself. The candidates are still compiled once, and before any is timed."""
+    if context.membership.rank == 0:
+        _say_once(f"{candidates.name} is timed on every rank, as {reason}")
+    if not device.is_capturing():
+        _help_compile(context, candidates, candidates.tuning)
+        context.pool.wait_until_idle(context.membership.wait_timeout_s() / 4, lambda: None)
+    return ON_EVERY_RANK
+
+
+@functools.cache
+def _say_once(message: str) -> None:
+    log.info("%s", message)
+
+
+def _choose_provisionally(candidates: Candidates, key: dict[str, str]) -> AutotuneResult | None:
+    """A result that picks the candidate that is quickest to compile, without timing any."""
+    tuner, context = candidates.tuner, candidates.context
+    # A tuner with a cache of its own kind, or a search of its own, may keep a choice where we cannot take it back.
+    if type(tuner.cache) is not dict or len(candidates.configs) == 1:
+        return None
+    for index in reversed(candidates.slowest_first()):
+        if candidates.fits(index):
+            assert context.provisional is not None
+            context.provisional.append(functools.partial(_forget_new_keys, tuner, set(tuner.cache)))
+            context.pruned_configs[tuner, str(key)] = candidates.configs
+            timings = [[0.0 if other == index else math.inf] * 3 for other in range(len(candidates.configs))]
+            return AutotuneResult(index, timings)
+    return None
+
+
+def _forget_new_keys(tuner: Any, known: set[Any]) -> None:
+    for key in tuner.cache.keys() - known:
+        del tuner.cache[key]

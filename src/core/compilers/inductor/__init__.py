@@ -1,0 +1,1 @@
+"""`torch.compile`. A file that patches one module of Inductor is named after that module."""

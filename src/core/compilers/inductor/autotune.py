@@ -1,0 +1,121 @@
+"""Makes ranks agree on the timings that Inductor takes when a generated kernel first runs."""
+
+import functools
+import math
+import os
+import re
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ... import patch_table
+from ...patches import Patches
+from ...shared_cache import Build
+from ...utils.faults import user_code
+from .. import device
+from ..autotune import communication, conditions, results
+from ..autotune.dispatch_modes import hiding_dispatch_modes
+from ..autotune.failures import FailedCandidates
+from ..autotune.results import AutotuneResult, Timing, Tuning
+from ..context import CompileContext, sharing_context
+
+
+class _ThreadState(threading.local):
+    """The agreed timings that Inductor has not asked for yet."""
+
+    def __init__(self) -> None:
+        self.timings: dict[Any, Timing] = {}
+
+
+_thread = _ThreadState()
+
+
+def install(patches: Patches) -> None:
+    patches.apply(patch_table.INDUCTOR_BENCH, _bench)
+    patches.apply(patch_table.EXTRA_CANDIDATES, _add_candidates_unless_decided)
+
+
+def _add_candidates_unless_decided(original: Callable[[Any], None], tuner: Any) -> None:
+    """Keep Inductor from adding a smaller variant to a kernel whose winner is cached.
+
+    Before torch 2.13 a rank that loads the kernel late would do that, and then tune again alone.
+    """
+    if (getattr(tuner, "autotune_cache_info", None) or {}).get("autotune_cache_state") != "hit":
+        original(tuner)
+
+
+def _bench(original: Callable[..., Any], tuner: Any, launcher: Any, /, *args: Any, **kwargs: Any) -> Any:
+    context = sharing_context()
+    # The subclass, and the profiler, time a kernel to report on it and not to choose.
+    if context and type(tuner).__name__ == "CachingAutotuner" and not kwargs.get("with_profiler"):
+        with context.faults.guard("sharing Inductor's autotuning", "this rank tunes for itself"):
+            if launcher not in _thread.timings and not device.is_capturing() and _is_shared(context, tuner, args):
+                # Coordinate descent tries one new launcher at a time.
+                launchers = list(tuner.launchers) if launcher in tuner.launchers else [launcher]
+                time_one = functools.partial(_time, original, tuner, args, kwargs)
+                _thread.timings = _agree(context, tuner, launchers, args, time_one)
+            if launcher in _thread.timings:
+                return _thread.timings.pop(launcher)
+    return original(tuner, launcher, *args, **kwargs)
+
+
+def _is_shared(context: CompileContext, tuner: Any, args: tuple[Any, ...]) -> bool:
+    if getattr(tuner, "inductor_meta", {}).get("force_disable_caches"):
+        return False
+    if not tuner.custom_kernel:  # A generated kernel may write to symmetric memory, but never waits for other ranks.
+        return True
+    name = re.sub(r"_\d+$", "", tuner.fn.__name__)  # Inductor adds a number to the user's name.
+    return not communication.why_needs_peers(context.settings, name, [_source_of(tuner.filename, tuner.fn.src)], args)
+
+
+@functools.lru_cache(maxsize=64)
+def _source_of(filename: str | None, kernel_source: str) -> str:
+    """A user's kernel with its helpers, which Inductor copies into one file that is named after its content."""
+    text = Path(filename).read_text() if filename and os.path.exists(filename) else kernel_source
+    return text.partition("@triton.jit")[2] or text
+
+
+def _time(bench: Callable[..., Any], tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any], launcher: Any) -> Any:
+    with user_code(), hiding_dispatch_modes():
+        return bench(tuner, launcher, *args, **kwargs)
+
+
+def _agree(
+    context: CompileContext, tuner: Any, launchers: list[Any], args: tuple[Any, ...], time_one: Callable[[Any], Any]
+) -> dict[Any, Timing]:
+    def measure(build: Build) -> AutotuneResult:
+        # Inductor's timer counts a stalled host's time, and a warm-up pass may have left candidates compiling.
+        context.pool.wait_until_idle(context.membership.wait_timeout_s() / 4, build.progress)
+        timings, failures = [math.inf] * len(launchers), FailedCandidates(tuner.fn.__name__, len(launchers))
+        for index, launcher in enumerate(launchers):
+            with failures.catching(index):
+                timings[index] = time_one(launcher)
+            build.progress()
+        is_reusable = failures.are_deterministic()
+        failures.raise_or_warn(context.faults, timings)
+        return replace(AutotuneResult.from_timings(timings), is_reusable=is_reusable)
+
+    like_work = (conditions.of_arguments(args), conditions.of_environment())
+    tuning = Tuning(tuner.fn.__name__, len(launchers), _identity(tuner, launchers), like_work)
+    result = results.find(context, tuning) or results.agree(context, tuning, measure)
+    if not result.is_reusable:
+        tuner.save_cache_hook = None  # Inductor would keep the winner in its own cache.
+    return {launcher: result.timing(index) for index, launcher in enumerate(launchers)}
+
+
+def _identity(tuner: Any, launchers: list[Any]) -> tuple[Any, ...]:
+    """All that Inductor tells its tuners apart by. The generated file's hash would not do: it has the device index."""
+    compiled_with = {name: value for name, value in tuner.triton_meta.items() if name not in ("device", "configs")}
+    grid = {name: value for name, value in getattr(tuner, "inductor_meta", {}).items() if "grid" in name}
+    # Where a launcher has its binary's name, that covers the kernel's helpers and their constants too.
+    configs = [
+        (each.config.kwargs, each.config.num_warps, each.config.num_stages, _binary_of(each)) for each in launchers
+    ]
+    return "inductor", tuner.fn.src, compiled_with, tuner.size_hints, grid, configs
+
+
+def _binary_of(launcher: Any) -> str | None:
+    binary = getattr(launcher, "__globals__", {}).get("bin")
+    return getattr(launcher, "cache_hash", None) or getattr(binary, "hash", None)

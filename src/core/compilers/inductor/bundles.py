@@ -1,0 +1,81 @@
+"""Brings the kernels that are bundled in Inductor's graph cache in through the node cache.
+
+On a graph-cache hit Inductor writes binaries with no call to the cache manager, and its static launcher then pairs
+the graph's metadata with whichever binary is on disk.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ... import patch_table
+from ...cache import entry as entry_format
+from ...errors import DamagedEntryError
+from ...patches import Patches
+from ...shared_cache import EntryKey, EntryKind
+from .. import ir
+from ..context import CompileContext, sharing_context
+from ..triton import group_file
+
+
+def install(patches: Patches) -> None:
+    patches.apply(patch_table.BUNDLED_KERNELS, _read_and_emit)
+
+
+def _read_and_emit(original: Callable[[Any], Any], bundle: Any) -> Any:
+    if not (context := sharing_context()):
+        return original(bundle)
+    with context.faults.guard("checking a graph's bundled kernels", "they are loaded as Inductor would"):
+        if isinstance(bundle, list):  # Before the static launcher, a bundle is just its kernels.
+            _adopt(context, bundle)
+            bundle = []
+        else:
+            matching = _adopt(context, bundle.kernel_artifacts)
+            # A launcher that is left out is rebuilt from its source, through the cache manager.
+            launchers = [static for static in bundle.static_autotuners or () if _keys_of(static) <= matching]
+            for static in launchers:
+                _relocate(static)
+            bundle = dataclasses.replace(bundle, kernel_artifacts=[], static_autotuners=launchers)
+    return original(bundle)
+
+
+def _adopt(context: CompileContext, kernels: list[Any]) -> set[str]:
+    """Returns the keys of the kernels that are now on this node exactly as they are in the bundle."""
+    matching = set()
+    for kernel in kernels:
+        if not (files := _checked(context, kernel)):
+            continue
+        entry = context.cache.add(EntryKey(kernel.kernel_hash, "a kernel of a cached graph", EntryKind.KERNEL), files)
+        if entry.folder.parent == context.cache_root and _loaded(entry.files) == _loaded(files):
+            matching.add(kernel.kernel_hash)
+    return matching
+
+
+def _checked(context: CompileContext, kernel: Any) -> entry_format.Files | None:
+    bundled = {artifact.filename: artifact.payload for artifact in kernel.artifacts}
+    if (manifest := bundled.get(entry_format.MANIFEST)) is None:  # A stock process cached the graph.
+        return group_file.kernel_in(bundled)
+    try:
+        return entry_format.verified(kernel.kernel_hash, manifest, lambda file, _: bundled.get(file, b""))
+    except DamagedEntryError:
+        context.stats.add("damaged")
+        return None
+
+
+def _loaded(files: entry_format.Files) -> entry_format.Files:
+    return ir.without_ir(entry_format.without_cost(files))
+
+
+def _relocate(static: Any) -> None:
+    """Point a launcher at this job's folder. It saves its tuning result beside its source, whose path it has cached."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    if filename := static.kernel.filename:
+        static.kernel.filename = str(Path(cache_dir(), *Path(filename).parts[-2:]))
+
+
+def _keys_of(static: Any) -> set[str]:
+    from torch._inductor.runtime.runtime_utils import triton_hash_to_path_key
+
+    return {triton_hash_to_path_key(result.kernel.hash) for result in static.kernel.compile_results}

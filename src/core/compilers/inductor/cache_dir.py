@@ -1,0 +1,103 @@
+"""Inductor's own cache folder: whether a file in it is intact, and where to go when it cannot be written."""
+
+import os
+import struct
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from ...cache.checksums import Checksums
+from ...cache.placement import local_folder, private_name
+from ...patches import Patches
+from ...reporting.stats import Stats
+from ...utils.faults import Faults
+from ...utils.files import read_if_possible
+from ...utils.log import log, printable
+from ...utils.signals import suppress
+from .. import torch_caches
+from ..locations import INDUCTOR
+from ..versions import INDUCTOR_VARIABLE
+from .async_compile import forget_cache_folder
+
+CODECACHE = "torch._inductor.codecache"
+AS_STOCK = "it is loaded as Inductor would"
+_CONTENT_NAME_LENGTH = 51
+
+
+class InductorCacheDir:
+    """Checks files in Inductor's current folder, and moves Inductor elsewhere if that fills."""
+
+    def __init__(self, patches: Patches, faults: Faults, stats: Stats) -> None:
+        self._patches, self._faults, self._stats = patches, faults, stats
+        self._by_folder: dict[str, Checksums | None] = {}
+        patches.on_undo(lambda: self._close(self._by_folder))
+
+    def checksums(self) -> Checksums | None:
+        """For the current folder, which a program may change. `None` if it is unwritable or from `fresh_cache()`."""
+        if torch_caches.is_fresh():
+            return None
+        if (folder := codecache().cache_dir()) not in self._by_folder:
+            self._close(which for which in self._by_folder if not os.path.isdir(which))
+            self._by_folder[folder] = None
+            with suppress(OSError):
+                Path(folder, private_name()).mkdir(mode=0o700, exist_ok=True)
+                self._by_folder[folder] = Checksums(Path(folder, private_name()))
+        return self._by_folder[folder]
+
+    def _close(self, folders: Iterable[str]) -> None:
+        for folder in list(folders):
+            if checksums := self._by_folder.pop(folder):
+                checksums.close()
+
+    def read_intact(self, checksums: Checksums, relative: str) -> bytes | None:
+        """A file's content. A damaged file is removed, and so Inductor makes it again."""
+        checksums.pin(relative)
+        if (data := read_if_possible(path := checksums.folder / relative)) is None:
+            return None
+        if (is_intact := checksums.verify(relative, data)) is None:
+            is_intact = _looks_whole(path, data)
+        if not is_intact:
+            self._drop(path)
+        return data if is_intact else None
+
+    def drop_unless_equal(self, path: str, content: str | bytes) -> bool:
+        with self._faults.guard("checking generated code", AS_STOCK):
+            if (checksums := self.checksums()) and (relative := checksums.relative(path)):
+                checksums.pin(relative)
+            data = read_if_possible(Path(path))
+            # A file's name ignores the white space at its ends.
+            if data is not None and data.strip() != (content.encode() if isinstance(content, str) else content).strip():
+                self._drop(Path(path))
+                return True
+        return False
+
+    def move_away(self, error: OSError) -> None:
+        with self._faults.guard("finding another folder for Inductor", "its own error stands"):
+            spare = local_folder(INDUCTOR.spare_name, avoid=Path(os.environ.get(INDUCTOR_VARIABLE, "/")))
+            if str(spare) != (folder := os.environ.get(INDUCTOR_VARIABLE)):
+                log.warning("%s cannot be written (%s), so Inductor's new files go to %s", folder, error, spare)
+                self._patches.on_undo(forget_cache_folder)
+                self._patches.variable(INDUCTOR_VARIABLE, str(spare))
+                forget_cache_folder()
+
+    def _drop(self, path: Path) -> None:
+        self._stats.add("damaged")
+        log.warning("Inductor's cached %s is damaged and is being replaced", printable(str(path)))
+        path.unlink(missing_ok=True)
+
+
+def codecache() -> Any:
+    return sys.modules[CODECACHE]
+
+
+def _looks_whole(path: Path, data: bytes) -> bool:
+    """The best check that is possible for a file with no checksum."""
+    if path.suffix in (".so", ".o"):
+        if len(data) < 64 or not data.startswith(b"\x7fELF"):
+            return False
+        table, row_size, rows = struct.unpack_from("=Q10xHH", data, 40)  # The section table, which is written last.
+        return bool(table + row_size * rows <= len(data))
+    if len(path.name) == _CONTENT_NAME_LENGTH and not path.suffix:
+        return bool(codecache().sha256_hash(data) == path.name)
+    return bool(data.strip(b"\0"))

@@ -1,0 +1,125 @@
+"""Places the compilers' caches and installs every hook into Triton and Inductor, as far as their versions allow."""
+
+import dataclasses
+import functools
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from ..archive.location import archive_of
+from ..cache import entry as entry_format
+from ..cache.placement import Placement, local_folder, network_type
+from ..cache.run_dirs import LockedDir, create_run_dir, lock_numbered_dir
+from ..exchange.worker_env import VARIABLE, WorkerEnv
+from ..patches import Patches
+from ..settings import Settings
+from ..utils.faults import Faults
+from ..utils.log import log
+from ..utils.text import plural
+from . import versions
+from .inductor import async_compile
+from .locations import INDUCTOR, TRITON, CompilerCache
+from .versions import CACHE_VARIABLE, INDUCTOR_VARIABLE, MANAGER_VARIABLE
+
+_UNSHARED = "kernels are not shared, and each rank has a cache folder of its own"
+
+
+class CompilerHooks:
+    """Installs the hooks. If Triton is missing or unknown, caches are still placed, and `worker_env` stays `None`."""
+
+    def __init__(self, settings: Settings, patches: Patches, faults: Faults) -> None:
+        self.worker_env: WorkerEnv | None = None
+        self.placements: dict[str, Placement] = {}
+        self.user_manager: type | None = None
+        self._settings, self._patches, self._faults = settings, patches, faults
+        self._variables: dict[str, tuple[str, str | None]] = {}
+
+    def install(self, share_of_cpus: Callable[[], int]) -> None:
+        inductor_dir = self._place(INDUCTOR)
+        # Set even if the folder stays: torch 2.7 cannot name it for a user who has no passwd entry.
+        if str(inductor_dir) != os.environ.get(INDUCTOR_VARIABLE):
+            self._set(self._patches, INDUCTOR_VARIABLE, str(inductor_dir))
+            async_compile.forget_cache_folder()
+            self._patches.on_undo(async_compile.forget_cache_folder)
+        if not versions.triton_installed():
+            return
+        reason = versions.why_unsupported()
+        triton_dir = self._place(TRITON)
+        if reason:
+            log.warning("%s, so %s", reason, _UNSHARED)
+        else:
+            self._patches.on_undo((hooks := Patches()).undo)
+            with self._faults.guard("hooking into Triton", _UNSHARED):
+                self._share_kernels(hooks, share_of_cpus)
+                return
+            hooks.undo()
+            self.worker_env = None
+        own = lock_numbered_dir(triton_dir)
+        self._patches.on_undo(own.close)
+        self._set(self._patches, CACHE_VARIABLE, str(own.path))
+
+    def _share_kernels(self, patches: Patches, share_of_cpus: Callable[[], int]) -> None:
+        from .autotune import hooks as autotune_hooks
+        from .inductor import autotune as inductor_autotune
+        from .inductor import bundles, pad_mm
+        from .triton import cache_manager
+        from .triton import hooks as triton_hooks
+
+        _warn_of_earlier_kernels(triton_hooks.compiled_so_far)
+        run_dir = self._create_run_dir()
+        root = run_dir.path.parent.parent
+        patches.on_undo(run_dir.remove)
+        triton_hooks.install(patches)
+        self.user_manager = triton_hooks.select_manager(patches)
+        self._set(patches, CACHE_VARIABLE, str(root))
+        self._set(patches, MANAGER_VARIABLE, cache_manager.PATH)
+        self._variables |= async_compile.WorkerPools(patches, self._faults, share_of_cpus).variables
+        settings = dataclasses.asdict(self._settings)
+        archive = archive_of(self._settings, self.placements.values())
+        self.worker_env = WorkerEnv(
+            settings, root.name, str(root), str(run_dir.path), time.time(), self._variables, archive
+        )
+        patches.variable(VARIABLE, str(self.worker_env))
+        bundles.install(patches)
+        inductor_autotune.install(patches)
+        pad_mm.install(patches)
+        autotune_hooks.install(patches)
+
+    def _create_run_dir(self) -> LockedDir:
+        """A disk that is nearly full, or near its inode quota, can pass the probe and then fail here."""
+        found, stack = self.placements["Triton"], Path(f"v{entry_format.FORMAT}", versions.stack_id())
+        try:
+            return create_run_dir(found.folder / stack)
+        except OSError as error:
+            other, reason = local_folder("triton", avoid=found.folder), f"cannot be written ({error.strerror})"
+            log.warning("Triton's cache folder %s %s, so %s is used", found.wanted, reason, other)
+            self.placements["Triton"] = Placement(other, found.wanted, reason, unusable=True)
+            return create_run_dir(other / stack)
+
+    def _place(self, cache: CompilerCache) -> Path:
+        found = self.placements[cache.name] = cache.place(self._settings)
+        chosen, wanted = self._settings.cache_dir, found.wanted
+        if found.unusable:
+            log.warning("%s's cache folder %s %s, so %s is used", cache.name, wanted, found.reason, found.folder)
+        elif chosen and (network := network_type(wanted)):
+            self._faults.warn_once(
+                "cache_dir",
+                f"cache_dir={chosen!r} is on a network file system ({network}). It is used as you asked, "
+                "but nodes that share a live cache can fail with ESTALE: prefer a local disk.",
+            )
+        return found.folder
+
+    def _set(self, patches: Patches, variable: str, value: str) -> None:
+        self._variables[variable] = (value, os.environ.get(variable))
+        patches.variable(variable, value)
+
+
+@functools.cache  # Only a process's first activation can tell: later ones would count the kernels of earlier ones.
+def _warn_of_earlier_kernels(count: Callable[[], int]) -> None:
+    if earlier := count():
+        log.warning(
+            "%s compiled before activation, on every rank and in Triton's own folder. "
+            "Activate, or construct the callback, before the model is built.",
+            f"{plural(earlier, 'kernel')} {'was' if earlier == 1 else 'were'}",
+        )

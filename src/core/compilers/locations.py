@@ -1,0 +1,71 @@
+"""Where Triton's and Inductor's caches are wanted, and where they may be instead. Jobs and commands both ask here."""
+
+import getpass
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..cache import placement
+from ..cache.placement import Placement
+from ..settings import Settings
+from ..shared_cache import SPARE
+from .versions import CACHE_VARIABLE, INDUCTOR_VARIABLE
+
+
+@dataclass(frozen=True)
+class CompilerCache:
+    """The rules that place one compiler's cache."""
+
+    name: str
+    default_dir: Callable[[], Path]
+    spare_name: str  # Of the local folder that takes new files if the cache fills during a job.
+    is_private: bool  # Jobs use a subfolder that belongs to this user.
+
+    def wanted(self, settings: Settings) -> Path:
+        return Path(settings.cache_dir, self.name.lower()) if settings.cache_dir else self.default_dir()
+
+    def place(self, settings: Settings) -> Placement:
+        """Create the folder that a job will use."""
+        wanted, is_chosen = self.wanted(settings), bool(settings.cache_dir)
+        return placement.place(wanted, self.name.lower(), private=self.is_private, allow_network=is_chosen)
+
+    def moved_dirs(self, settings: Settings) -> list[Path]:
+        """Every other folder that `place` can choose. None is created."""
+        wanted, purpose = self.wanted(settings), self.name.lower()
+        if settings.cache_dir and not placement.probe(wanted, code=True):  # Jobs leave it only if it is unusable.
+            return []
+        return [*placement.per_host_folders(wanted, purpose).values(), *placement.local_folders(purpose)]
+
+
+def triton_cache_dir() -> Path:
+    """Where stock Triton would keep its cache. It starts with `~` for a user who has no home folder."""
+    knobs = sys.modules.get("triton.knobs")
+    chosen = (knobs.cache.dir if knobs else os.environ.get(CACHE_VARIABLE, "")).strip()
+    home = os.environ.get("TRITON_HOME") or os.path.expanduser("~")
+    folder = chosen or os.path.join(home, ".triton", "cache")
+    # Made absolute, it would put a folder named `~` among the user's files.
+    is_homeless = folder.startswith("~/") and os.path.expanduser("~") == "~"
+    return Path(folder if is_homeless else os.path.abspath(folder))
+
+
+def inductor_cache_dir() -> Path:
+    """Where stock Inductor would keep its cache, found without the seconds that importing it takes."""
+    if chosen := os.environ.get(INDUCTOR_VARIABLE):
+        return Path(os.path.abspath(chosen))
+    try:
+        user = re.sub(r'[\\/:*?"<>|]', "_", getpass.getuser())
+    except (KeyError, OSError):
+        user = f"uid_{os.getuid()}"
+    try:
+        temporary = tempfile.gettempdir()
+    except FileNotFoundError:  # None can be written, as under a read-only root. The probe will say so.
+        temporary = "/tmp"
+    return Path(temporary, f"torchinductor_{user}")
+
+
+TRITON = CompilerCache("Triton", triton_cache_dir, SPARE, is_private=True)
+INDUCTOR = CompilerCache("Inductor", inductor_cache_dir, "spare-inductor", is_private=False)

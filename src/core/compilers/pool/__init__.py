@@ -1,0 +1,1 @@
+"""Where autotune candidates compile."""

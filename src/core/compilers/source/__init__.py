@@ -1,0 +1,1 @@
+"""Reads a kernel's Python source, to find what it depends on and what it writes."""

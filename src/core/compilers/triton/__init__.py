@@ -1,0 +1,1 @@
+"""Compiling one Triton kernel, through the shared cache."""

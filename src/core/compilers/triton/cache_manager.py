@@ -1,0 +1,200 @@
+"""The cache manager that Triton is given, through which every kernel and launcher passes.
+
+Triton asks with `get_group` or `get_file`; after a miss it builds, and hands the files in with `put` and `put_group`.
+"""
+
+import hashlib
+import os
+import sys
+import traceback
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import triton.runtime.cache as triton_cache
+from triton.runtime.cache import CacheManager, FileCacheManager
+
+from ...cache.entry import without_cost
+from ...cache.node_cache import Entry
+from ...shared_cache import Build, EntryKey, EntryKind
+from ...utils.files import write_atomic
+from ...utils.log import printable
+from .. import ir
+from ..context import CompileContext, sharing_context, user_manager
+from . import group_file, hooks, kernel_key, miss_reasons, open_builds
+from .compile_state import Cancelled, KeyFound, state
+
+PATH = f"{__name__}:SharedCacheManager"
+
+
+class SharedCacheManager(CacheManager):  # type: ignore[misc]
+    """Triton's cache interface on top of the shared cache. Triton makes one for each key."""
+
+    _context: CompileContext
+
+    def __new__(cls, key: str, **purpose: bool) -> Any:
+        hooks.install_in_worker()  # This is the first of our code that a spawned worker runs.
+        is_cache = not any(purpose.values())  # Triton's dump and override folders are not.
+        if not is_cache and (stock_hash := kernel_key.take_stock_hash()):
+            get_manager = triton_cache.get_dump_manager if purpose.get("dump") else triton_cache.get_override_manager
+            return get_manager(stock_hash)
+        if not is_cache or not (context := sharing_context()):
+            return (user_manager() or FileCacheManager)(key, **purpose)
+        manager = super().__new__(cls)
+        manager._context = context
+        return manager
+
+    def __init__(self, key: str, **_: bool) -> None:
+        self.key = key
+        self._files: dict[str, bytes] = {}
+        self._build: Build | None = None
+        self._is_group = False
+        self._is_candidate = False
+        self._is_generated = False
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name in ("key", "_shop"):
+            raise AttributeError(name)
+        return getattr(self._fallback(), name)
+
+    def get_group(self, filename: str) -> dict[str, str] | None:
+        self._is_group = True
+        entry_key = EntryKey(self.key, f"kernel {printable(filename.removesuffix('.json'))}", EntryKind.KERNEL)
+        source = _source_in(caller := _caller())
+        is_shared = not state.is_uncached and not _is_overriding()
+        if source is not None:
+            is_shared &= kernel_key.has_full_key(source, self._context.faults)
+            self._is_generated = miss_reasons.is_generated(source)
+        if state.wants_key_only:
+            raise KeyFound(entry_key if is_shared else None)
+        if not is_shared:
+            return None
+        if state.claimed and state.claimed.key == entry_key:
+            self._is_candidate = True
+            entry, why = self._begin(state.claimed, filename, caller), miss_reasons.CANDIDATE
+        else:
+            entry = self._get_or_claim(entry_key, filename, caller)
+            why = miss_reasons.note_kernel(self._context, self.key, source, entry)
+        if self._build:
+            self._build.why = self._build.why or why
+        return self._group_of(entry, filename) if entry else None
+
+    def put_group(self, filename: str, group: dict[str, str]) -> None:
+        if not self._is_group:  # Not a compile, but another package keeping its own files in Triton's cache.
+            self._fallback().put_group(filename, group)
+            return
+        files = {file: self._files[file] for file in group if file in self._files}
+        if self._build and _is_replaced_from_a_file(files.get(filename, b"")):
+            self._end(self._build).abandon(RuntimeError("its IR comes from a file, so each rank compiles it"))
+        paths = self._group_of(self._finish(files, filename), filename)
+        # Triton goes on to load from this very dict, and the entry may be one that a peer published first.
+        group.clear()
+        group.update(paths)
+
+    def get_file(self, filename: str) -> str | None:
+        if filename in self._files:
+            return self._keep_for_debugger(filename)
+        if not filename.endswith(".so"):
+            path: str | None = self._fallback().get_file(filename)
+            return path
+        # Triton 2.3 keeps the launchers of several kernels under one key.
+        name = f"{self.key}-{hashlib.sha256(filename.encode()).hexdigest()[:8]}"
+        entry_key = EntryKey(name, f"launcher {printable(filename)}", EntryKind.LAUNCHER)
+        entry = self._get_or_claim(entry_key, filename, _caller())
+        return entry.paths()[filename] if entry else None
+
+    def put(self, data: Any, filename: str, binary: bool = True) -> str:
+        if not self._is_group:
+            if filename.endswith(".so"):
+                return self._finish({filename: data}, filename).paths()[filename]
+            return str(self._fallback().put(data, filename, binary=binary))
+        if self._is_candidate and self._context.pool.closed:
+            raise Cancelled
+        # Printing IR holds the GIL, which the pool's other threads need.
+        if self._context.keeps_ir or not (self._is_candidate and ir.is_ir(filename)) or ir.is_read_back():
+            self._files[filename] = data if isinstance(data, bytes) else str(data).encode()
+        if self._build:
+            self._build.progress()
+        return str(self._context.cache_root / self.key / filename)
+
+    def _group_of(self, entry: Entry, filename: str) -> dict[str, str]:
+        if self._is_generated:
+            group_file.write(entry, filename)
+        return entry.paths()
+
+    def _keep_for_debugger(self, filename: str) -> str:
+        """With `USE_IR_LOC` Triton asks for a file in mid-compile, and puts its path into the binary."""
+        (folder := self._context.cache_root / ".ir" / self.key).mkdir(parents=True, exist_ok=True)
+        write_atomic(folder / filename, self._files[filename])
+        return str(folder / filename)
+
+    def _get_or_claim(self, entry_key: EntryKey, filename: str, caller: FrameType) -> Entry | None:
+        open_builds.current().abandon_own(entry_key=entry_key)
+        outcome = self._context.cache.get_or_claim(entry_key)
+        return outcome if isinstance(outcome, Entry) else self._begin(outcome, filename, caller)
+
+    def _begin(self, build: Build, filename: str, caller: FrameType) -> Entry | None:
+        """Start a build, unless the user's own cache has the result."""
+        self._build = build
+        open_builds.current().add(build, caller)
+        if files := self._read_user_cache(filename):
+            return self._end(build).publish(files, built=False)
+        return None
+
+    def _end(self, build: Build) -> Build:
+        self._build = None
+        open_builds.current().remove(build)
+        return build
+
+    def _finish(self, files: dict[str, bytes], filename: str) -> Entry:
+        if self._build is None:  # The kernel is not to be shared, or TRITON_ALWAYS_COMPILE forced a rebuild.
+            return self._context.cache.unshared(files)
+        entry = self._end(self._build).publish(files)
+        self._write_user_cache(entry, filename)
+        return entry
+
+    def _read_user_cache(self, filename: str) -> dict[str, bytes] | None:
+        if not self._context.user_manager:
+            return None
+        with self._context.faults.guard("reading the configured cache manager", "the kernel is compiled"):
+            manager = self._fallback()
+            paths = manager.get_group(filename) if self._is_group else {filename: manager.get_file(filename)}
+            if paths and paths.get(filename):
+                return {file: Path(path).read_bytes() for file, path in paths.items()}
+        return None
+
+    def _write_user_cache(self, entry: Entry, filename: str) -> None:
+        if not self._context.user_manager:
+            return
+        with self._context.faults.guard("writing to the configured cache manager", "it will miss this kernel"):
+            manager = self._fallback()
+            paths = {file: manager.put(data, file, binary=True) for file, data in without_cost(entry.files).items()}
+            if self._is_group:
+                manager.put_group(filename, paths)
+
+    def _fallback(self) -> Any:
+        return (self._context.user_manager or FileCacheManager)(self.key)
+
+
+def _caller() -> FrameType:
+    """Triton's function that asks the cache, which on a miss builds the result before it returns."""
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(2))]
+    return next((frame for frame in frames if str(frame.f_globals.get("__name__")).startswith("triton.")), frames[0])
+
+
+def _source_in(caller: FrameType) -> Any:
+    """The source that Triton is compiling, which it never passes to its cache. `None` for a compile from IR."""
+    source = caller.f_locals.get("src") if caller.f_code.co_name == "compile" else None
+    return source if hasattr(source, "fn") else None
+
+
+def _is_overriding() -> bool:
+    """With `TRITON_KERNEL_OVERRIDE` any stage may be replaced from a file, which no key covers."""
+    if knobs := sys.modules.get("triton.knobs"):
+        return bool(knobs.compilation.override)
+    return os.environ.get("TRITON_KERNEL_OVERRIDE") == "1"
+
+
+def _is_replaced_from_a_file(metadata: bytes) -> bool:
+    """A key has the path of a config's `ir_override`, but not what is in that file."""
+    return b'"ir_override": "' in metadata

@@ -1,0 +1,88 @@
+"""What the calling thread is compiling for. Triton's cache interface has no way to pass that to the cache manager."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from ...shared_cache import Build, EntryKey
+from ...utils.signals import suppress
+from ..error_notes.explain import explain
+from . import open_builds
+
+_T = TypeVar("_T")
+
+
+class _ThreadState(threading.local):
+    """Why this thread is compiling."""
+
+    claimed: Build | None = None
+    wants_key_only = False
+    is_uncached = False
+    is_tuning = False
+
+
+state = _ThreadState()
+
+
+class KeyFound(BaseException):
+    """Raised to leave Triton's compile as soon as it has computed the key."""
+
+    def __init__(self, entry_key: EntryKey | None) -> None:
+        self.entry_key = entry_key
+
+
+class Cancelled(BaseException):
+    """Raised to leave a background compile between two stages, because the job is closing."""
+
+
+def key_of(compile_it: Callable[[], object]) -> EntryKey | None:
+    """The entry that a compile would produce, found without compiling."""
+    try:
+        with _setting("wants_key_only", True):
+            compile_it()
+    except KeyFound as found:
+        return found.entry_key
+    return None
+
+
+def compile_claimed(build: Build, compile_it: Callable[[], object]) -> None:
+    """Compile an autotune candidate whose claim is already held."""
+    try:
+        with build.abandoned_on_error(), _setting("claimed", build), suppress(Cancelled):
+            compile_it()
+    finally:
+        open_builds.current().remove(build)
+        build.abandon()
+
+
+def uncached() -> contextlib.AbstractContextManager[None]:
+    """Compiles on this thread neither read nor write any cache."""
+    return _setting("is_uncached", True)
+
+
+def tuning() -> contextlib.AbstractContextManager[None]:
+    """Compiles on this thread are autotune candidates, which differ by design and so are not reported as late."""
+    return _setting("is_tuning", True)
+
+
+def abandon_on_error(original: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
+    """The hook around a step of a build. An error gets its note, and ends this thread's claims."""
+    try:
+        return original(*args, **kwargs)
+    except BaseException as error:
+        try:
+            explain(error)  # First, so that the ranks which wait for this build are told the cause.
+        finally:
+            open_builds.current().abandon_own(error)
+        raise
+
+
+@contextlib.contextmanager
+def _setting(name: str, value: object) -> Iterator[None]:
+    previous = getattr(state, name)
+    setattr(state, name, value)
+    try:
+        yield
+    finally:
+        setattr(state, name, previous)

@@ -1,0 +1,31 @@
+"""The file in which stock Triton lists a kernel's files.
+
+Inductor bundles a kernel's whole folder into a cached graph, which `save_cache_artifacts()` may carry between a stock
+process and one of ours. So the folder of a generated kernel has this file too, outside its manifest.
+"""
+
+import json
+
+from ...cache.entry import Files
+from ...cache.node_cache import Entry
+from ...utils.files import write_atomic
+from ...utils.signals import suppress
+
+_PREFIX = "__grp__"
+
+
+def write(entry: Entry, metadata_name: str) -> None:
+    path, data = entry.folder / f"{_PREFIX}{metadata_name}", json.dumps({"child_paths": entry.paths()}).encode()
+    with suppress(OSError):  # Without it a stock process compiles the kernel.
+        if not path.exists() or path.read_bytes() != data:
+            write_atomic(path, data)
+
+
+def kernel_in(folder: Files) -> Files | None:
+    """The files of a kernel that stock Triton cached. `None` unless all that it listed are there."""
+    with suppress(ValueError, KeyError, TypeError):
+        (listing,) = (name for name in folder if name.startswith(_PREFIX))
+        files = {name: folder[name] for name in json.loads(folder[listing])["child_paths"]}
+        if listing.removeprefix(_PREFIX) in files and len(files) > 1 and all(files.values()):
+            return files
+    return None

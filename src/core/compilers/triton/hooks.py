@@ -1,0 +1,85 @@
+"""The patches around `triton.compile`, which tell the cache manager what Triton itself does not."""
+
+import functools
+import gc
+import json
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from ... import patch_table
+from ...patches import Patches
+from .. import ir, torch_caches
+from ..context import current_context, user_manager
+from ..error_notes import hooks as error_hooks
+from . import compile_state, kernel_key
+
+_installed: Patches | None = None  # A forked worker inherits these.
+
+
+def install_in_worker() -> None:
+    if not (_installed and _installed.live) and (context := current_context()):
+        with context.install_lock, context.faults.guard("joining the parent's job", "this process compiles for itself"):
+            if _installed is not context.worker_hooks:
+                install(context.worker_hooks)
+
+
+def install(patches: Patches) -> None:
+    global _installed
+    _installed = patches
+    patches.apply(patch_table.KERNEL_NAME, kernel_key.source_hash)
+    patches.apply(patch_table.FRONT_END, compile_state.abandon_on_error)
+    patches.apply(patch_table.STAGES, _add_stages)
+    patches.apply(patch_table.LAZY_IR, _with_lazy_ir)
+    error_hooks.install(patches, compile_state.abandon_on_error)
+    torch_caches.install(patches, user_manager)
+    # Triton 2.3 puts the text of a frozenset in its key, whose order differs in every process.
+    patches.with_targets(patch_table.ORDERED_KEY, lambda module, name: patches.set(module, name, tuple))
+    # And a launcher's key has tuples after a compile, but lists after a cache hit.
+    patches.apply(patch_table.LAUNCHER_KEY, _launcher_key)
+
+
+def select_manager(patches: Patches) -> Any:
+    """Make Triton take its manager from the variable. Returns the class that the user had set in Python, if any."""
+    cache = vars(sys.modules["triton.runtime.cache"])
+    if remembered := {name: value for name, value in cache.items() if name.startswith("__cache_cls")}:
+        # Before `knobs`, Triton keeps the last class after the variable is unset.
+        patches.on_undo(lambda: cache.update(remembered))
+    knobs = sys.modules.get("triton.knobs")
+    overrides = vars(knobs.cache) if knobs else {}
+    hidden = {name: overrides.pop(name) for name in ("manager_class", "dir") if name in overrides}
+    patches.on_undo(lambda: overrides.update(hidden | overrides))
+    return hidden.get("manager_class")
+
+
+def compiled_so_far() -> int:
+    kernel = sys.modules["triton.compiler.compiler"].CompiledKernel
+    return sum(type(found) is kernel for found in gc.get_referrers(kernel))
+
+
+def _add_stages(original: Callable[..., Any], backend: Any, stages: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    result = compile_state.abandon_on_error(original, backend, stages, *args, **kwargs)
+    stages.update({name: functools.partial(compile_state.abandon_on_error, stage) for name, stage in stages.items()})
+    return result
+
+
+def _launcher_key(
+    original: Callable[..., str], version: str, signature: Any, constants: Any, ids: Any, **kw: Any
+) -> str:
+    return original(version, signature, constants, json.dumps(ids), **kw)
+
+
+def _with_lazy_ir(original: Callable[..., None], kernel: Any, source: Any, *args: Any, **kwargs: Any) -> None:
+    original(kernel, source, *args, **kwargs)
+    if ir.STAGES.isdisjoint(kernel.asm):
+        kernel.asm = ir.LazyAsm(kernel.asm, functools.partial(_rebuild, source, kernel.metadata))
+
+
+def _rebuild(source: Any, metadata: Any) -> dict[str, Any]:
+    def as_tuples(value: Any) -> Any:  # The options have been through JSON.
+        return tuple(map(as_tuples, value)) if isinstance(value, list) else value
+
+    options = {name: as_tuples(value) for name, value in metadata._asdict().items()}
+    with compile_state.uncached():
+        kernel = sys.modules["triton.compiler.compiler"].compile(source, target=metadata.target, options=options)
+    return dict(kernel.asm)

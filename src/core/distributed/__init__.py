@@ -1,0 +1,1 @@
+"""The `TCPStore`, the process group and the launcher. Nothing here knows about kernels."""

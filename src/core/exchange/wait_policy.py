@@ -1,0 +1,95 @@
+"""How long a process waits for rank 0, for its node's first rank, and for a peer that makes no progress."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..distributed.store import polls
+from ..utils.files import write_atomic
+from ..utils.log import log
+from ..utils.signals import suppress
+
+GRACE = "grace"  # The file's name, in the folder of a rank's run.
+HEAD_START_S = 0.25
+_UNRESPONSIVE_WAIT_S = 0.5
+
+
+class GraceState:
+    """How often a rank has waited out `leader_grace_s` for rank 0, and whether rank 0 has published for it since.
+
+    It is kept in a file, so that a rank and its workers do not each wait.
+    """
+
+    def __init__(self, file: Path | None = None) -> None:
+        self._file = file
+        self._state = (0, True)
+
+    def read(self) -> tuple[int, bool]:
+        if self._file:
+            with suppress(OSError, ValueError):
+                times, serves = map(int, self._file.read_text().split())
+                self._state = times, bool(serves)
+        return self._state
+
+    def write(self, times: int, serves: bool) -> None:
+        self._state = times, serves
+        if self._file:
+            with suppress(OSError):
+                write_atomic(self._file, f"{times} {serves:d}".encode())
+
+    def move_to(self, file: Path | None) -> None:
+        state = self.read()
+        self._file = file
+        self.write(*state)
+
+
+@dataclass
+class WaitPolicy:
+    """Decides whether to go on waiting. A peer that has not delivered before gets less time."""
+
+    grace_s: float
+    timeout_s: Callable[[], float]
+    grace: GraceState = field(default_factory=GraceState)
+    local_leader_helps: bool = True
+    unresponsive: set[object] = field(default_factory=set)  # Ranks that let a claim run out, until they publish again.
+
+    def should_wait_for_leader(self, waited_s: float) -> bool:
+        times, leader_serves = self.grace.read()
+        if not leader_serves or 0 in self.unresponsive:
+            return False
+        # The grace halves each time that it runs out, so all such waits add up to at most twice the setting.
+        if waited_s < min(math.ldexp(self.grace_s, -times), self.timeout_s()):
+            return True
+        self.grace.write(times + 1, False)
+        return False
+
+    def leader_has_served(self) -> None:
+        times, leader_serves = self.grace.read()
+        if not leader_serves:
+            self.grace.write(times, True)
+
+    def wait_for_local_leader(self, arrived: Callable[[], bool], poll_interval_s: float) -> bool:
+        """Wait briefly for the node's first rank to fetch an entry, so that a node asks the store only once.
+
+        After a wait in vain a rank stops doing this, until a neighbour next fetches an entry for it.
+        """
+        if self.local_leader_helps:
+            deadline = time.monotonic() + min(poll_interval_s, HEAD_START_S)
+            next(now for now in polls() if arrived() or now > deadline)
+            self.local_leader_helps = arrived()
+        return self.local_leader_helps
+
+    def is_overdue(self, owner: int, waiter: int, label: str, silent_s: float) -> bool:
+        if owner in self.unresponsive:
+            return silent_s > _UNRESPONSIVE_WAIT_S
+        if silent_s <= self.timeout_s():
+            return False
+        self.unresponsive.add(owner)
+        log.warning(
+            "rank %d has made no progress on %s for %.0f s, so rank %d does the work itself. "
+            "If that rank is only slow, raise wait_timeout_s.",
+            *(owner, label, silent_s, waiter),
+        )
+        return True

@@ -1,0 +1,145 @@
+"""The caches of other JIT compilers, which default to the home folder.
+
+Nothing refills them on a new node but a cold build, so one moves only if it is unusable, or if the user asks.
+"""
+
+import importlib.util
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..cache import placement
+from ..cache.placement import Placement
+from ..patches import Patches
+from ..settings import Settings
+from ..utils.faults import Faults
+from ..utils.log import log
+
+_PURPOSE = "jit"
+_USER_CACHE = "$XDG_CACHE_HOME/"
+
+
+@dataclass(frozen=True)
+class JitCache:
+    """Where one compiler keeps its cache, and what it needs of that folder."""
+
+    name: str
+    variable: str
+    default: str
+    needs: str  # A package, or the platform that torch was built for.
+    holds_code: bool = False  # The host maps its files, which a noexec mount forbids.
+    writes_on_hit: bool = False
+    holds_downloads: bool = False
+    below: str = ""  # What the tool appends to its variable.
+
+    @property
+    def folder(self) -> Path:
+        """Where the cache is now. It starts with `~` for a user who has no home folder."""
+        if chosen := os.environ.get(self.variable):
+            return Path(os.path.abspath(os.path.expanduser(chosen)), self.below)
+        if self.default.startswith(_USER_CACHE):
+            return placement.user_cache() / self.default.removeprefix(_USER_CACHE)
+        return Path(os.path.expanduser(self.default))
+
+    @property
+    def is_installed(self) -> bool:
+        if self.needs in ("cuda", "hip"):
+            import torch
+
+            return bool(getattr(torch.version, self.needs))
+        # A module that was put there by hand may have no spec, and then looking for one raises.
+        if self.needs in sys.modules:
+            return sys.modules[self.needs] is not None
+        return importlib.util.find_spec(self.needs) is not None
+
+
+EXTENSIONS = JitCache(
+    "torch.utils.cpp_extension",
+    "TORCH_EXTENSIONS_DIR",
+    "$XDG_CACHE_HOME/torch_extensions",
+    "torch",
+    holds_code=True,
+    writes_on_hit=True,
+)
+CACHES = (
+    EXTENSIONS,
+    JitCache("Jiterator", "PYTORCH_KERNEL_CACHE_PATH", "$XDG_CACHE_HOME/torch/kernels", "cuda"),
+    JitCache("CUDA driver", "CUDA_CACHE_PATH", "~/.nv/ComputeCache", "cuda"),
+    JitCache("MIOpen", "MIOPEN_CUSTOM_CACHE_DIR", "~/.cache/miopen", "hip", writes_on_hit=True),
+    JitCache("MIOpen tuning", "MIOPEN_USER_DB_PATH", "~/.config/miopen", "hip", writes_on_hit=True),
+    JitCache("ROCm comgr", "AMD_COMGR_CACHE_DIR", "$XDG_CACHE_HOME/comgr", "hip"),
+    JitCache("CuPy", "CUPY_CACHE_DIR", "~/.cupy/kernel_cache", "cupy"),
+    JitCache("DeepGEMM", "DG_JIT_CACHE_DIR", "~/.deep_gemm", "deep_gemm"),
+    JitCache("TileLang", "TILELANG_CACHE_DIR", "~/.tilelang/cache", "tilelang", holds_code=True),
+    JitCache("TVM FFI", "TVM_FFI_CACHE_DIR", "~/.cache/tvm-ffi", "tvm_ffi", holds_code=True, writes_on_hit=True),
+    JitCache(
+        "FlashInfer",
+        "FLASHINFER_WORKSPACE_BASE",
+        "~/.cache/flashinfer",
+        "flashinfer",
+        holds_code=True,
+        writes_on_hit=True,
+        holds_downloads=True,
+        below=".cache/flashinfer",
+    ),
+)
+
+
+def installed() -> list[JitCache]:
+    """The caches of the compilers that are installed, each with its `name`, `variable` and `folder`."""
+    return [cache for cache in CACHES if cache.is_installed]
+
+
+def why_unusable(cache: JitCache) -> str | None:
+    """It makes no folder, and writes nothing to a network mount."""
+    # A filled cache that cannot be written was built into an image, which may have no compiler to fill another.
+    if not cache.writes_on_hit and not os.access(cache.folder, os.W_OK) and _is_filled(cache.folder):
+        return None
+    return placement.probe(cache.folder, code=cache.holds_code)
+
+
+def install(settings: Settings, patches: Patches, faults: Faults) -> dict[str, Placement]:
+    """Returns the caches that were moved, by name."""
+    moved = {}
+    for cache in CACHES:
+        with faults.guard(f"placing the cache of {cache.name}", "it stays where it is"):
+            if cache.is_installed and (found := _place(cache, settings)):
+                patches.variable(cache.variable, str(found.folder))
+                if found.reason:
+                    moved[cache.name] = found
+    if unusable := {name: found for name, found in moved.items() if found.unusable}:
+        lines = (f"{name}'s cache {it.wanted} {it.reason}, so {it.folder} is used" for name, it in unusable.items())
+        log.warning("%s", "; ".join(lines))
+    return moved
+
+
+def _place(cache: JitCache, settings: Settings) -> Placement | None:
+    wanted = cache.folder
+    if cache.holds_downloads:  # A compute node may have no way to fetch them again.
+        return None
+    if {placement.private_name(), _PURPOSE} <= set(wanted.parts):
+        # A parent moved it, perhaps on another node or for another torch, and has said why.
+        return Placement(_new_folder(cache, settings), wanted)
+    if settings.move_jit_caches and (network := placement.network_type(wanted)):
+        return Placement(_new_folder(cache, settings), wanted, f"is on a network file system ({network})")
+    if reason := why_unusable(cache):
+        return Placement(_new_folder(cache, settings), wanted, reason, unusable=True)
+    return None
+
+
+def _new_folder(cache: JitCache, settings: Settings) -> Path:
+    import torch
+
+    if settings.cache_dir:
+        home = placement.place(Path(settings.cache_dir, _PURPOSE), _PURPOSE, private=True).folder
+    else:
+        home = placement.local_folder(_PURPOSE)
+    # Given a folder, torch and MIOpen leave out the subfolder that keeps the builds of different versions apart.
+    folder = home / f"{sys.implementation.cache_tag}-torch-{torch.__version__}" / cache.variable.lower()
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def _is_filled(folder: Path) -> bool:
+    return any(files for _, _, files in os.walk(folder))

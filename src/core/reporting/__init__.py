@@ -1,0 +1,1 @@
+"""Records and shows what a job did."""

@@ -1,0 +1,91 @@
+"""The counters and events of a rank, including those of its worker processes."""
+
+import contextlib
+import json
+import os
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..utils.files import LineFollower, append_line
+from ..utils.signals import suppress
+
+MAX_EVENTS = 5000  # For one rank.
+
+
+@dataclass(frozen=True)
+class Event:
+    """One thing that a rank did with one entry. Its fields are part of the saved report's format."""
+
+    what: str  # compiled, launchers or tuned; received, restored or cached; waited.
+    label: str
+    entry: str
+    seconds: float = 0.0
+    cost_s: float = 0.0  # For an entry that was not built here: how long its build took.
+    peer: int | None = None
+    why: str = ""  # For a build: why no cache had the entry.
+    ended_at: float = field(default_factory=time.time)
+    lane: str = field(default_factory=lambda: f"{os.getpid()}/{threading.get_native_id()}")
+
+
+_EVENT = "event"
+
+
+class Stats:
+    """A process's counters and events. A worker appends its own to a journal file, which its rank reads."""
+
+    def __init__(self, journal: Path | None = None, *, worker: bool = False) -> None:
+        self._journal = journal
+        self._worker = worker
+        self._follower = LineFollower(journal) if journal and not worker else None
+        self._counts: dict[str, float] = defaultdict(int)
+        self._events: list[Event] = []
+        self._lock = threading.Lock()
+        self._pid = os.getpid()
+
+    def add(self, name: str, amount: float = 1) -> None:
+        self._write(name, amount)
+
+    def record(self, event: Event) -> None:
+        self._write(_EVENT, asdict(event))
+
+    def events(self) -> list[Event]:
+        self.counts()
+        return list(self._events)
+
+    def _write(self, name: str, value: Any) -> None:
+        if not self._worker and self._pid == os.getpid():
+            with self._lock:
+                self._apply(name, value)
+        elif self._journal:
+            # The journal is gone once the rank has closed its job, and no one is left to read the count.
+            with suppress(OSError):
+                append_line(self._journal, json.dumps([name, value]))
+
+    def _apply(self, name: str, value: Any) -> None:
+        if name != _EVENT:
+            self._counts[name] += value
+        elif len(self._events) < MAX_EVENTS:
+            self._events.append(Event(**value))
+
+    @contextlib.contextmanager
+    def timing(self, name: str) -> Iterator[None]:
+        """Add the block's seconds to a counter. `busy` counts the blocks that are running."""
+        started = time.monotonic()
+        self.add("busy")
+        try:
+            yield
+        finally:
+            self.add("busy", -1)
+            self.add(name, time.monotonic() - started)
+
+    def counts(self) -> dict[str, float]:
+        with self._lock:
+            for line in self._follower.read_new() if self._follower else ():
+                with suppress(ValueError):
+                    self._apply(*json.loads(line))
+            return dict(self._counts)

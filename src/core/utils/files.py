@@ -1,0 +1,69 @@
+"""File operations that stay correct when several processes use one file."""
+
+import fcntl
+import os
+import time
+import uuid
+from pathlib import Path
+
+from .signals import suppress
+
+
+def write_atomic(path: Path, data: bytes, *, staging: Path | None = None) -> None:
+    """A reader sees the old content or the new, never a part. `staging` must be on the same file system as `path`."""
+    temporary = (staging or path.parent) / f".{uuid.uuid4().hex}"
+    try:
+        temporary.write_bytes(data)
+        temporary.replace(path)
+    except BaseException:
+        with suppress(OSError):
+            temporary.unlink()
+        raise
+
+
+def append_line(path: Path, line: str) -> None:
+    """One write, so that the lines of several processes do not mix."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+    try:
+        os.write(descriptor, os.fsencode(line) + b"\n")
+    finally:
+        os.close(descriptor)
+
+
+def read_lines(path: Path) -> list[str]:
+    """The complete lines. None if the file cannot be read."""
+    return os.fsdecode(read_if_possible(path) or b"").split("\n")[:-1]
+
+
+def read_if_possible(path: Path) -> bytes | None:
+    with suppress(OSError):
+        return path.read_bytes()
+    return None
+
+
+def flock(descriptor: int, mode: int, timeout_s: float) -> bool:
+    """Returns `False` if the lock was not free in time, or the file system has no locks."""
+    deadline = time.monotonic() + timeout_s
+    while True:
+        try:
+            fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+            return True
+        except OSError as error:
+            if not isinstance(error, BlockingIOError) or time.monotonic() >= deadline:
+                return False
+            time.sleep(0.005)
+
+
+class LineFollower:
+    """Reads the complete lines that have been appended to a file since it last looked."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._offset = path, 0
+
+    def read_new(self) -> list[bytes]:
+        with suppress(OSError), self._path.open("rb") as file:
+            file.seek(self._offset)
+            *complete, unfinished = file.read().split(b"\n")
+            self._offset = file.tell() - len(unfinished)
+            return complete
+        return []
