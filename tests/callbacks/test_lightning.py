@@ -79,7 +79,7 @@ def test_the_warm_up_compiles_before_the_real_step_of_each_phase(cluster):
         training.trainer(rank, CompileOnce(warmup=True), limit_train_batches=2).fit(model, loader(), loader(4))
         return passes
 
-    # Sanity check: a scouting pass, a pass that tunes, the real one. Training: nothing left to tune, so one pass.
+    # Sanity check: a pass that queues, a pass that tunes, the real one. Training: nothing left to tune, so one pass.
     assert cluster.run(scenario)[0] == [False] * 3 + [True] * 3 + [False]
 
 

@@ -14,6 +14,7 @@ import torch
 from compile_once.cli.main import main
 from compile_once.core.diagnosis import software
 from compile_once.core.distributed import launcher
+from compile_once.core.doctor import cluster as multi_node
 from compile_once.core.doctor import hardware
 from compile_once.core.doctor.hardware import Gpu, GpuInfo
 from rig import machines
@@ -122,8 +123,8 @@ def test_under_a_launcher_rank_0_compares_the_nodes_and_all_exit_alike(cluster, 
         if launcher == "srun":  # Of its three ranks, one never comes.
             numbers = {"SLURM_PROCID": rank.index, "SLURM_STEP_NUM_TASKS": 3, "MASTER_PORT": rank.port}
             os.environ.update({name: str(n) for name, n in numbers.items()}, SLURM_STEP_NODELIST="127.0.0.[1-3]")
-            confer = cluster.confer
-            cluster.confer = lambda place, own, _, conclude: (rank.meet("examined"), confer(place, own, 3, conclude))[1]
+            compare = multi_node.compare_nodes
+            multi_node.compare_nodes = lambda info, own, _, show: (rank.meet("checked"), compare(info, own, 3, show))[1]
         else:
             rank.export_variables()
             if rank.index == 1:
@@ -131,7 +132,7 @@ def test_under_a_launcher_rank_0_compares_the_nodes_and_all_exit_alike(cluster, 
                 os.environ["CC"] = "ccache gcc"
         return doctor(rank)
 
-    (code, printed), other = cluster.run(scenario, ranks=2, cluster=2)
+    (code, printed), other = cluster.run(scenario, ranks=2, nodes=2)
     assert code == 1 and other == (1, "")
     if launcher == "srun":
         assert "rank 2 did not report" in printed
