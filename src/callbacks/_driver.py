@@ -1,4 +1,4 @@
-"""What all trainers' callbacks share. They open a job's scope in one hook and close it in another."""
+"""What all trainers' callbacks share. They enter `job.step()` or `job.barrier()` in one hook, and exit in another."""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -27,7 +27,7 @@ class Driver:
         self.keywords = settings.validate(keywords)
         self._block = contextlib.ExitStack()
         self._logged: dict[str, float] | None = None
-        self._reset()
+        self._activate()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Driver, (self.keywords,)
@@ -35,7 +35,7 @@ class Driver:
     def open(self) -> Job:
         """The job, activated again if an earlier run of the trainer has closed it."""
         if self.job.closed:
-            self._reset()
+            self._activate()
         return self.job
 
     def begin(self, block: contextlib.AbstractContextManager[None]) -> None:
@@ -48,8 +48,8 @@ class Driver:
     def begin_step(self, phase: str, number: int) -> None:
         """The first step of a phase since `start_loop` is expected to compile."""
         self._phase = phase
-        self._is_first = phase not in self._in_this_loop
-        self._in_this_loop.add(phase)
+        self._is_first = phase not in self._started_phases
+        self._started_phases.add(phase)
         self.begin(self.open().step(phase, number, first=self._is_first))
 
     def end_step(self, sink: MetricsSink | None) -> None:
@@ -59,27 +59,27 @@ class Driver:
             self.log_figures(sink)
 
     def start_loop(self) -> None:
-        self._in_this_loop &= {"train"}
+        self._started_phases &= {"train"}
 
     def wants_warm_up(self, phase: str) -> bool:
         """True once for each phase."""
-        is_due = self.job.settings.warmup and not self.job.settings.disable and phase not in self._warmed
-        self._warmed.add(phase)
-        return is_due
+        is_wanted = self.job.settings.warmup and not self.job.settings.disable and phase not in self._warmed_phases
+        self._warmed_phases.add(phase)
+        return is_wanted
 
     def warm_up(self, step: Callable[[Any], object], batch: object, model: nn.Module) -> None:
-        """Rehearse `step` on a copy of `batch`. Both passes' copies are made first, while all ranks can still skip."""
-        copies, obstacle = [], None
+        """Warm up with `step`. Each of the two passes gets a copy of `batch`, made now, while all ranks can skip."""
+        copies, skip_reason = [], None
         try:
             copies = [copy_batch(batch), copy_batch(batch)]
         except Exception as error:
             raise_if_from_signal(error)
-            obstacle = f"the batch cannot be copied ({describe(error)})"
+            skip_reason = f"the batch cannot be copied ({describe(error)})"
         if live := live_activation(self.job):
-            live.warm_up(WarmUp(lambda: step(copies.pop()), [model], self._phase, obstacle))
+            live.warm_up(WarmUp(lambda: step(copies.pop()), [model], self._phase, skip_reason))
 
     def skip_warm_up(self, reason: str) -> None:
-        """Only for a reason that every rank has, since the others are not told."""
+        """Warn that there is no warm-up. The reason must hold on every rank, since the others are not told."""
         if live := live_activation(self.job):
             warn_of_skip(live.faults, reason)
 
@@ -94,10 +94,10 @@ class Driver:
         finally:
             self.job.__exit__(type(error) if error else None, error, None)
 
-    def _reset(self) -> None:
+    def _activate(self) -> None:
         self.job = activate(**self.keywords)
-        self._in_this_loop: set[str] = set()
-        self._warmed: set[str] = set()
+        self._started_phases: set[str] = set()
+        self._warmed_phases: set[str] = set()
         self._phase = ""
         self._is_first = False
         self._logged = None

@@ -13,6 +13,7 @@ except ModuleNotFoundError as error:
         raise
     raise ImportError("The Composer algorithm needs Composer, which is not installed: pip install mosaicml") from None
 
+from ..core.job import MAX_NAME
 from ..core.patches import Patches
 from ..core.reporting.phases import SETUP
 from ._driver import Adapter, MetricsSink
@@ -54,7 +55,7 @@ class _ComposerAdapter(Adapter):
         model = next(module for module in state.model.modules() if isinstance(module, ComposerModel))
         with Patches() as muted:
             muted.set(logger, "destinations", ())
-            self._driver.warm_up(functools.partial(_rehearse, event, state, model), state.batch, state.model)
+            self._driver.warm_up(functools.partial(_dry_run, event, state, model), state.batch, state.model)
 
 
 class CompileOnce(_ComposerAdapter, Algorithm):  # type: ignore[misc]
@@ -98,13 +99,13 @@ class CompileOnceCloser(Callback):  # type: ignore[misc]
 
 def _step_of(event: Any, state: Any) -> tuple[str, int]:
     if event.is_eval:
-        return f"eval {state.dataloader_label}"[:200], int(state.eval_timestamp.batch)
+        return f"eval {state.dataloader_label}"[:MAX_NAME], int(state.eval_timestamp.batch)
     if event.is_predict:
         return "predict", int(state.predict_timestamp.batch)
     return "train", int(state.timestamp.batch)
 
 
-def _rehearse(event: Any, state: Any, model: Any, batch: Any) -> None:
+def _dry_run(event: Any, state: Any, model: Any, batch: Any) -> None:
     """Repeat the trainer's pass over the current microbatch, without its events and metrics."""
     with get_precision_context(state.precision, state.precision_config):
         outputs = model.eval_forward(batch) if event.is_eval else state.model(batch)

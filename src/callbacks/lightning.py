@@ -2,8 +2,8 @@
 
 import functools
 import importlib
-import importlib.util
 from collections.abc import Callable, Mapping
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,9 +12,7 @@ from ..core.patches import Patches
 from ..core.reporting.phases import SETUP
 from ._driver import Adapter, MetricsSink
 
-_PACKAGES = [
-    name for name in ("lightning.pytorch", "pytorch_lightning") if importlib.util.find_spec(name.split(".")[0])
-]
+_PACKAGES = [name for name in ("lightning.pytorch", "pytorch_lightning") if find_spec(name.split(".")[0])]
 if not _PACKAGES:
     raise ImportError("The Lightning callback needs Lightning, which is not installed: pip install lightning")
 
@@ -24,7 +22,7 @@ else:
     # Each package accepts only subclasses of its own class.
     _Callback = type("_Callback", tuple(importlib.import_module(name).Callback for name in _PACKAGES), {})
 
-_REHEARSABLE = {"SingleDeviceStrategy", "DDPStrategy", "FSDPStrategy", "ModelParallelStrategy"}
+_WARM_UP_STRATEGIES = {"SingleDeviceStrategy", "DDPStrategy", "FSDPStrategy", "ModelParallelStrategy"}
 
 
 class CompileOnce(Adapter, _Callback):
@@ -33,12 +31,12 @@ class CompileOnce(Adapter, _Callback):
     Construct it before the model: the constructor already places the caches and guards the workers.
     """
 
-    _patches = Patches()  # Stays empty: `_before_next` gives each instance its own.
+    _patches = Patches()  # Stays empty: `_wrap_next_call` gives each instance its own.
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._driver.begin(self._driver.open().barrier(SETUP))
-        # No hook follows `configure_model` on every rank and in every stage. This call does.
-        self._before_next(trainer.strategy, "setup", self._set_up_strategy)
+        # No callback hook follows `configure_model` on every rank and in every stage, but `strategy.setup` does.
+        self._wrap_next_call(trainer.strategy, "setup", self._set_up_strategy)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._patches.undo()
@@ -87,13 +85,13 @@ class CompileOnce(Adapter, _Callback):
         self._driver.begin_step(phase, number)
         if not self._driver.wants_warm_up(phase):
             return
-        if reason := _why_not_rehearsable(trainer, method):
+        if reason := _why_no_warm_up(trainer, method):
             self._driver.skip_warm_up(reason)
         else:
-            # By then every other hook has run, and the step's arguments are exactly the real ones.
-            self._before_next(trainer.strategy, method, functools.partial(self._rehearse_then_step, trainer))
+            # When the strategy is called, every other hook has run, so the arguments are exactly the real step's.
+            self._wrap_next_call(trainer.strategy, method, functools.partial(self._warm_up_then_step, trainer))
 
-    def _rehearse_then_step(self, trainer: Any, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _warm_up_then_step(self, trainer: Any, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         def dry_run(arguments: Any) -> None:
             output = step(*arguments[0], **arguments[1])
             loss = output.get("loss") if isinstance(output, Mapping) else output
@@ -109,7 +107,7 @@ class CompileOnce(Adapter, _Callback):
             self._driver.warm_up(dry_run, (args, kwargs), trainer.strategy.model)
         return step(*args, **kwargs)
 
-    def _before_next(self, strategy: Any, method: str, hook: Callable[..., Any]) -> None:
+    def _wrap_next_call(self, strategy: Any, method: str, hook: Callable[..., Any]) -> None:
         """Route the next call of a strategy's method, and only that one, through `hook(method, ...)`."""
         self._patches.undo()
         self._patches = patches = Patches()
@@ -121,9 +119,9 @@ class CompileOnce(Adapter, _Callback):
         patches.set(strategy, method, once)
 
 
-def _why_not_rehearsable(trainer: Any, method: str) -> str | None:
+def _why_no_warm_up(trainer: Any, method: str) -> str | None:
     kinds = {kind.__name__ for kind in type(trainer.strategy).__mro__}
-    if "DeepSpeedStrategy" in kinds or kinds.isdisjoint(_REHEARSABLE):
+    if "DeepSpeedStrategy" in kinds or kinds.isdisjoint(_WARM_UP_STRATEGIES):
         return f"the state of {type(trainer.strategy).__name__} cannot be put back"
     if trainer.training and not trainer.lightning_module.automatic_optimization:
         return "with manual optimization, training_step also steps the optimizer"

@@ -12,13 +12,13 @@ from ..core.cache import eviction
 from ..core.cache.eviction import InductorDir, TritonDir
 from ..core.cache.placement import local_folders, private_name
 from ..core.cache.run_dirs import is_unused
-from ..core.compilers.locations import INDUCTOR, TRITON, CompilerCache
+from ..core.compilers.locations import INDUCTOR, TRITON
 from ..core.settings import Settings
 
 
 @dataclass(frozen=True)
 class StoredItem:
-    """Something that is listed, checked and removed as one."""
+    """An item of either kind of cache. `source` is the `CacheItem` or `ArchiveItem` that it stands for."""
 
     path: str
     size: int
@@ -39,10 +39,9 @@ class NodeView:
     def find_damage(self, item: StoredItem) -> str | None:
         return self._dir.find_damage(item.source)
 
-    def to_evict(self, limit_bytes: int) -> list[StoredItem]:
-        return self._wrap(eviction.to_evict(self._dir, list(self._dir.items()), limit_bytes))
-
-    def prune(self, limit_bytes: int) -> list[StoredItem]:
+    def prune(self, limit_bytes: int, *, dry_run: bool) -> list[StoredItem]:
+        if dry_run:
+            return self._wrap(eviction.to_evict(self._dir, list(self._dir.items()), limit_bytes))
         return self._wrap(eviction.prune(self._dir, limit_bytes))
 
     def remove(self, items: list[StoredItem]) -> list[StoredItem]:
@@ -66,11 +65,9 @@ class ArchiveView:
     def find_damage(self, item: StoredItem) -> str | None:
         return archive_eviction.find_damage(self._storage, item.source)
 
-    def to_evict(self, limit_bytes: int) -> list[StoredItem]:
-        return self._wrap(archive_eviction.to_evict(archive_eviction.list_items(self._storage), limit_bytes))
-
-    def prune(self, limit_bytes: int) -> list[StoredItem]:
-        return self._wrap(archive_eviction.prune(self._storage, limit_bytes))
+    def prune(self, limit_bytes: int, *, dry_run: bool) -> list[StoredItem]:
+        items = self._wrap(archive_eviction.to_evict(archive_eviction.list_items(self._storage), limit_bytes))
+        return items if dry_run else self.remove(items)
 
     def remove(self, items: list[StoredItem]) -> list[StoredItem]:
         return [item for item in items if archive_eviction.remove(self._storage, item.source)]
@@ -83,7 +80,7 @@ CacheView = NodeView | ArchiveView
 
 
 class _SpareDir(TritonDir):
-    """The folder for new kernels once a cache is full. Jobs pin nothing there, so all of a live job's stack stays."""
+    """Takes new kernels once a cache is full. Jobs pin nothing here, so all with a live job's `stack_id` are kept."""
 
     def __init__(self, folder: Path, caches: Sequence[TritonDir]) -> None:
         self.root, self._caches = folder, caches
@@ -94,26 +91,23 @@ class _SpareDir(TritonDir):
 
 
 def node_views(settings: Settings, *, elsewhere: bool) -> Iterator[NodeView]:
-    """This node's caches, with `elsewhere` also those outside the wanted folders. No folder is created."""
+    """This node's caches, with `elsewhere` also those that jobs moved to other folders. No folder is created."""
     private, limit_bytes = private_name(), int(settings.cache_limit_gb * 1e9)
-
-    def moved(cache: CompilerCache) -> list[Path]:
-        return cache.moved_dirs(settings) if elsewhere else []
-
-    def spare(cache: CompilerCache) -> list[Path]:
-        return local_folders(cache.spare_name) if elsewhere else []
-
-    caches = [TritonDir(folder) for folder in _existing(TRITON.wanted(settings) / private, *moved(TRITON))]
+    triton_dirs, spare_dirs, inductor_dirs = [TRITON.wanted(settings) / private], [], [INDUCTOR.wanted(settings)]
+    if elsewhere:
+        triton_dirs += TRITON.moved_dirs(settings)
+        spare_dirs += local_folders(TRITON.spare_name)
+        inductor_dirs += INDUCTOR.moved_dirs(settings) + local_folders(INDUCTOR.spare_name)
+    caches = [TritonDir(folder) for folder in _existing(triton_dirs)]
     for cache in caches:
         if cache.root.is_dir():
             yield NodeView(TRITON.name, cache.root.parent, cache, limit_bytes)
-    for folder in _existing(*spare(TRITON)):
+    for folder in _existing(spare_dirs):
         yield NodeView(TRITON.name, folder, _SpareDir(folder, caches), limit_bytes)
-    folders = [INDUCTOR.wanted(settings), *moved(INDUCTOR), *spare(INDUCTOR)]
-    for root in _existing(*(folder / private for folder in folders)):
+    for root in _existing([folder / private for folder in inductor_dirs]):
         yield NodeView(INDUCTOR.name, root.parent, InductorDir(root), limit_bytes)
 
 
-def _existing(*folders: Path) -> list[Path]:
+def _existing(folders: list[Path]) -> list[Path]:
     """Each folder once, although two variables may lead to it by different links."""
     return list({os.path.realpath(folder): folder for folder in folders if os.path.isdir(folder)}.values())

@@ -22,11 +22,9 @@ _KEPT = "What a live job uses stays, and so does a pack that any job has used in
 
 
 def register(commands: _common.Commands) -> None:
-    parser = commands.add_parser(
-        "cache",
-        help="show, check or shrink this node's caches and the archive",
-        description="With neither --cache-dir nor --archive, this acts on all that a job started here would use.",
-    )
+    summary = "show, check or shrink this node's caches and the archive"
+    details = "With neither --cache-dir nor --archive, this acts on all that a job started here would use."
+    parser = commands.add_parser("cache", help=summary, description=details)
     actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
     stats = _common.command(actions, "stats", _stats, "show where they are, and how large")
     verify = _common.command(actions, "verify", _verify, "check every checksum", "Exit 1 means that some are damaged.")
@@ -47,10 +45,9 @@ def _stats(arguments: argparse.Namespace) -> int:
         figures = {"items": len(items), "in_use": sum(item.in_use for item in items), "bytes": _size(items)}
         return figures | {"limit_bytes": view.limit_bytes}
 
-    rows = _for_each(arguments, row)
+    rows = _row_per_cache(arguments, row)
     cells = [(r["kind"], r["items"], r["in_use"], _mb(r["bytes"]), _mb(r["limit_bytes"]), r["place"]) for r in rows]
-    lines = table([("kind", "items", "in use", "size", "limit", "place"), *cells])
-    return _finish(arguments, rows, lines)
+    return _print_rows(arguments, rows, table([("kind", "items", "in use", "size", "limit", "place"), *cells]))
 
 
 def _verify(arguments: argparse.Namespace) -> int:
@@ -62,50 +59,46 @@ def _verify(arguments: argparse.Namespace) -> int:
         found = [{"path": item.path, "cause": causes[item], "removed": item in removed} for item in damaged]
         return {"checked": len(causes), "damaged": found, "dry_run": arguments.dry_run}
 
-    rows, lines = _for_each(arguments, row), []
+    rows, lines = _row_per_cache(arguments, row), []
     gone = " (would be removed)" if arguments.dry_run else " (removed)"
     for each in rows:
         lines.append(f"{each['kind']} {each['place']}: {each['checked']} checked, {len(each['damaged'])} damaged")
         lines += [f"  {item['path']}: {item['cause']}{gone * item['removed']}" for item in each["damaged"]]
-    is_left = any(arguments.dry_run or not item["removed"] for each in rows for item in each["damaged"])
-    if is_left:
+    damage_remains = any(arguments.dry_run or not item["removed"] for each in rows for item in each["damaged"])
+    if damage_remains:
         lines.append("Jobs skip what is damaged and build it again. --remove deletes it, unless it is in use.")
-    _finish(arguments, rows, lines)
-    return _common.CHECK_FAILED if is_left else _common.OK
-
-
-def _prune(arguments: argparse.Namespace) -> int:
-    return _shrink(arguments, lambda view: view.limit_bytes)
+    _print_rows(arguments, rows, lines)
+    return _common.CHECK_FAILED if damage_remains else _common.OK
 
 
 def _clear(arguments: argparse.Namespace) -> int:
-    return _shrink(arguments, lambda view: 0)
+    return _prune(arguments, everything=True)
 
 
-def _shrink(arguments: argparse.Namespace, limit_of: Callable[[CacheView], int]) -> int:
+def _prune(arguments: argparse.Namespace, *, everything: bool = False) -> int:
     def row(view: CacheView) -> dict[str, Any]:
-        items = view.items()
-        removed = view.to_evict(limit_of(view)) if arguments.dry_run else view.prune(limit_of(view))
+        items, limit_bytes = view.items(), 0 if everything else view.limit_bytes
+        removed = view.prune(limit_bytes, dry_run=arguments.dry_run)
         left = {"left_bytes": _size(items) - _size(removed), "in_use": sum(item.in_use for item in items)}
         paths = [item.path for item in removed]
         return {"removed": paths, "bytes": _size(removed), "dry_run": arguments.dry_run} | left
 
-    rows, lines = _for_each(arguments, row), []
+    rows, lines = _row_per_cache(arguments, row), []
     for each in rows:
         lines.append(
             f"{each['kind']} {each['place']}: {'would remove' if arguments.dry_run else 'removed'} "
             f"{len(each['removed'])} ({_mb(each['bytes'])}), leaving {_mb(each['left_bytes'])}; {each['in_use']} in use"
         )
         lines += [f"  {path}" for path in each["removed"] if arguments.dry_run]
-    return _finish(arguments, rows, lines)
+    return _print_rows(arguments, rows, lines)
 
 
-def _finish(arguments: argparse.Namespace, rows: list[dict[str, Any]], lines: list[str]) -> int:
+def _print_rows(arguments: argparse.Namespace, rows: list[dict[str, Any]], lines: list[str]) -> int:
     _common.emit(arguments, {"caches": rows}, lines if rows else ["compile-once has stored nothing here yet."])
     return _common.OK
 
 
-def _for_each(arguments: argparse.Namespace, row: Callable[[CacheView], dict[str, Any]]) -> list[dict[str, Any]]:
+def _row_per_cache(arguments: argparse.Namespace, row: Callable[[CacheView], dict[str, Any]]) -> list[dict[str, Any]]:
     limit = getattr(arguments, "limit_gb", None)
     keywords = {"cache_dir": arguments.cache_dir, "archive": arguments.archive}
     settings = settings_module.resolve(keywords | {"cache_limit_gb": limit, "archive_limit_gb": limit})
@@ -117,7 +110,7 @@ def _for_each(arguments: argparse.Namespace, row: Callable[[CacheView], dict[str
     if arguments.cache_dir or not arguments.archive:
         views += _caches.node_views(settings, elsewhere=not arguments.cache_dir)
     rows = [{"kind": view.kind, "place": view.place} | row(view) for view in views]
-    if (arguments.archive or not arguments.cache_dir) and (location := _archive(settings)):
+    if (arguments.archive or not arguments.cache_dir) and (location := _archive_address(settings)):
         try:
             storage = open_storage(location, trust_others=True)  # Packs are only checked here, never loaded.
             if (missing := storage.missing()) == "bucket":
@@ -132,7 +125,7 @@ def _for_each(arguments: argparse.Namespace, row: Callable[[CacheView], dict[str
     return rows
 
 
-def _archive(settings: Settings) -> str | None:
+def _archive_address(settings: Settings) -> str | None:
     if settings.archive is not None:
         return None if settings.archive == OFF else str(settings.archive)
     defaults = (default_archive(cache.wanted(settings)) for cache in (TRITON, INDUCTOR))

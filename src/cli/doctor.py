@@ -19,16 +19,10 @@ def register(commands: Commands) -> None:
         "torchrun or srun it compares the nodes. It exits with 1 if something would stop a job. Having no GPU does not."
     )
     parser = command(commands, "doctor", _doctor, "check that this machine can compile and run kernels", details)
-    parser.add_argument(
-        "--alone", action="store_true", help="ignore a launcher's variables, and wait for no other rank"
-    )
-    parser.add_argument(
-        "--timeout",
-        type=_seconds,
-        default=120.0,
-        metavar="SECONDS",
-        help="how long to wait for the driver, for the trial kernel, and for other ranks (default: 120 each)",
-    )
+    alone_help = "ignore a launcher's variables, and wait for no other rank"
+    timeout_help = "how long to wait for the driver, for the trial kernel, and for other ranks (default: 120 each)"
+    parser.add_argument("--alone", action="store_true", help=alone_help)
+    parser.add_argument("--timeout", type=_seconds, default=120.0, metavar="SECONDS", help=timeout_help)
 
 
 def _seconds(text: str) -> float:
@@ -41,7 +35,7 @@ def _seconds(text: str) -> float:
 def _doctor(arguments: argparse.Namespace) -> int:
     from ..core.doctor.checks import check_node
 
-    def conclude(reports: list[NodeReport], between: list[Finding]) -> bool:
+    def show(reports: list[NodeReport], between: list[Finding]) -> bool:
         is_ok = all(each.level is not Level.PROBLEM for each in between) and all(each.is_ok for each in reports)
         data = {"ok": is_ok, "ranks": list(map(asdict, reports)), "between_nodes": list(map(asdict, between))}
         emit(arguments, data, _lines(reports, between))
@@ -49,7 +43,7 @@ def _doctor(arguments: argparse.Namespace) -> int:
 
     rank_info = None if arguments.alone else launcher.rendezvous()
     own = check_node(settings.resolve({}), rank_info.rank if rank_info else 0, arguments.timeout)
-    is_ok = cluster.compare_nodes(rank_info, own, arguments.timeout, conclude) if rank_info else conclude([own], [])
+    is_ok = cluster.compare_nodes(rank_info, own, arguments.timeout, show) if rank_info else show([own], [])
     return OK if is_ok else CHECK_FAILED
 
 

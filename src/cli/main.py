@@ -3,14 +3,11 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from types import ModuleType
 
 from ..core.diagnosis.software import own_version
 from ..core.errors import CompileOnceError
 from . import cache, doctor, report, run, shm
 from ._common import CANNOT_RUN, OK
-
-_SUBCOMMANDS: tuple[ModuleType, ...] = (doctor, run, cache, report, shm)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -21,7 +18,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {own_version()}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for subcommand in _SUBCOMMANDS:
+    for subcommand in (doctor, run, cache, report, shm):
         subcommand.register(commands)
     return parser
 
@@ -35,5 +32,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         return CANNOT_RUN
     if not callable(outcome):
         return int(outcome)
-    outcome()  # The user's program. Its errors are its own, even those of the library's type.
+    outcome()  # `run` returns the user's program. It is called outside the `try`, so its errors keep their traceback.
     return OK

@@ -23,13 +23,9 @@ _VERBS = {"tuned": "ran", "launchers": "linked", "waited": "waited for", "cached
 
 
 def register(commands: _common.Commands) -> None:
-    parser = _common.command(
-        commands,
-        "report",
-        _report,
-        "show a job's slowest kernels, who compiled and who waited, and why kernels missed the cache",
-        "A job saves its report if it has report_file set, as in COMPILE_ONCE_REPORT_FILE=report.json.",
-    )
+    summary = "show a job's slowest kernels, who compiled and who waited, and why kernels missed the cache"
+    details = "A job saves its report if it has report_file set, as in COMPILE_ONCE_REPORT_FILE=report.json."
+    parser = _common.command(commands, "report", _report, summary, details)
     parser.add_argument("file", type=Path, help="the saved report")
     parser.add_argument("--top", type=int, default=10, metavar="N", help="rows in each list (default: 10)")
     parser.add_argument("--trace", type=Path, metavar="FILE", help="also write a timeline that Perfetto opens")
@@ -38,10 +34,10 @@ def register(commands: _common.Commands) -> None:
 def _report(arguments: argparse.Namespace) -> int:
     if arguments.top < 1:
         raise CompileOnceError(f"--top {arguments.top} cannot be used: expected 1 or more")
-    with _within_free_memory() as room, contextlib.suppress(MemoryError):
+    with _within_free_memory() as free_bytes, contextlib.suppress(MemoryError):
         return _show(arguments)
     raise CompileOnceError(
-        f"{str(arguments.file)!r} is too large to open in the {room / 1e6:.0f} MB of memory that is left. "
+        f"{str(arguments.file)!r} is too large to open in the {free_bytes / 1e6:.0f} MB of memory that is left. "
         "A job's report needs about five times its size: open it on a machine, or under a limit, with that much free."
     )
 
@@ -73,7 +69,8 @@ def _findings(saved: SavedReport, top: int) -> dict[str, Any]:
     waits: dict[str, dict[int, float]] = {}
     for rank, event in events:
         if event.what == "waited":
-            waits.setdefault(event.entry, {})[rank] = waits.get(event.entry, {}).get(rank, 0.0) + event.seconds
+            by_rank = waits.setdefault(event.entry, {})
+            by_rank[rank] = by_rank.get(rank, 0.0) + event.seconds
     misses = Counter((event.label, event.why) for _, event in builds if event.what == "compiled" and event.why)
     total = saved.report.total
     return {

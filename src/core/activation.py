@@ -1,4 +1,4 @@
-"""Wires the parts together for one process, and takes them apart again."""
+"""Starts every part of the library in one process, and stops them again."""
 
 import atexit
 import contextlib
@@ -34,7 +34,7 @@ from .utils.text import plural
 if TYPE_CHECKING:
     from .warmup.passes import WarmUp
 
-_UNSHARED = ("hooking into the compilers", "each rank compiles for itself")
+_COMPILER_GUARD = ("hooking into the compilers", "each rank compiles for itself")
 
 
 class Activation:
@@ -42,7 +42,6 @@ class Activation:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.is_open = False
         self._start()
 
     @property
@@ -56,12 +55,11 @@ class Activation:
         self.context: CompileContext | None = None
         self._recompiles = RecompileMonitor()
         self._patches = Patches()
-        self._parts = contextlib.ExitStack()  # Closes what `_build` has started, last first.
-        self._progress: Progress | None = None
+        self._cleanup = contextlib.ExitStack()  # Closes what has been started, last first.
         self._background: BackgroundTasks | None = None
         self._pid = os.getpid()
         self._has_announced = False
-        self._summarised: Figures | None = None
+        self._summarised_figures: Figures | None = None
         self.is_open = True
         try:
             self._build()
@@ -77,13 +75,12 @@ class Activation:
         compilers = CompilerHooks(settings, patches, faults)
         worker_env = None if (is_worker := _is_worker_of_a_rank()) else self._install(compilers)
         self._stats = stats = Stats(worker_env.journal if worker_env else None)
-        self._parts.callback(stats.counts)  # Reads the workers' journal before its folder is removed.
-        self._parts.callback(lambda: self._progress.close() if self._progress else None)
+        self._cleanup.callback(stats.counts)  # Reads the workers' journal before its folder is removed.
         self.membership = Membership(settings, faults, worker_env, listener=self)
-        if is_worker:
-            self._has_announced, self._summarised = True, self.figures()
+        if is_worker:  # Its rank logs the opening line and the summary.
+            self._has_announced, self._summarised_figures = True, self.figures()
             return
-        with faults.guard(*_UNSHARED):
+        with faults.guard(*_COMPILER_GUARD):
             if worker_env:
                 user_manager = compilers.user_manager
                 self.context = CompileContext(worker_env, self.membership, stats, faults, self.phases, user_manager)
@@ -91,8 +88,8 @@ class Activation:
         with faults.guard("looking after the caches", "they are neither pruned nor archived"):
             placements = compilers.placements
             self._background = BackgroundTasks(settings, placements, self.context, self.membership, stats, faults)
-            self._parts.callback(self._background.close)
-        self._parts.callback(self.membership.disconnect)
+            self._cleanup.callback(self._background.close)
+        self._cleanup.callback(self.membership.disconnect)
         with faults.guard("hooking into Inductor's files", "they are neither checked nor archived"):
             CodeCacheHooks(patches, faults, stats, self._background.graphs if self._background else lambda: None)
         with faults.guard("watching for the process group", "its store is joined at the first barrier"):
@@ -106,7 +103,7 @@ class Activation:
         if parent := WorkerEnv.inherited():
             parent.restore_user_variables()
         set_context(None)
-        with self.faults.guard(*_UNSHARED):
+        with self.faults.guard(*_COMPILER_GUARD):
             compilers.install(share_of_cpus=lambda: self.membership.share_of_cpus())
         self._placements = compilers.placements | moved
         return compilers.worker_env
@@ -114,7 +111,7 @@ class Activation:
     def join(self) -> None:
         self.membership.join()
         if self.membership.session:
-            self._announce()
+            self.announce()
 
     def on_connect(self, session: Session) -> None:
         if self.context:
@@ -126,10 +123,7 @@ class Activation:
         if self._background:
             self._background.on_disconnect()
 
-    def on_work(self) -> None:
-        self._announce()
-
-    def _announce(self) -> None:
+    def announce(self) -> None:
         """Log the opening line once. It is put off until the rank is known or the first work arrives."""
         if self._has_announced:
             return
@@ -145,7 +139,7 @@ class Activation:
         what = "sharing Triton kernels" if self.context else "guarding forks only, with no usable Triton,"
         log.info("%s on %s; %s", what, plural(self.membership.world_size, "rank"), places)
         if self.context:
-            self._progress = Progress(self._stats)
+            self._cleanup.callback(Progress(self._stats).close)
 
     def figures(self) -> Figures:
         return dataclasses.replace(Figures.from_dict(self._stats.counts()), late=tuple(self.phases.late))
@@ -163,7 +157,7 @@ class Activation:
     def scope(self) -> Iterator[None]:
         """A block in which kernels are expected to compile, with collective timeouts stretched. It waits for no one."""
         self.join()
-        self._announce()
+        self.announce()
         with contextlib.ExitStack() as stack:
             with self.faults.guard("stretching collective timeouts", "they stay as they are"):
                 if fixed_s := stack.enter_context(self.membership.timeouts.stretched(self.settings.barrier_timeout_s)):
@@ -208,14 +202,14 @@ class Activation:
         return deferred_tuning(self.context)
 
     def explain(self, error: BaseException | None) -> None:
-        """Add the note to the error of a later launch. No hook is left on a kernel that has launched once."""
+        """Add a diagnosis to a kernel's error. The launch hooks cannot, as they go after its first launch."""
         if error and self.context:
             from .compilers.error_notes.explain import explain
 
             explain(error)
 
     def with_notes(self, attempt: Callable[[], Exception | None]) -> Exception | None:
-        """Run `attempt`, and add the note to the error that it returns. The caller logs that note."""
+        """Run `attempt`, and add a diagnosis to the error that it returns. Logging that is left to the caller."""
         if not self.context:
             return attempt()
         from .compilers.error_notes.explain import collecting
@@ -234,19 +228,19 @@ class Activation:
             self._tear_down()
 
     def _at_exit(self) -> None:
-        # A process that only started the ranks, as under ddp_spawn, has nothing to sum up.
+        # A process that only started the ranks, as under ddp_spawn, logs no summary.
         if not self._has_announced:
-            self._summarised = self.figures()
+            self._summarised_figures = self.figures()
         self.close()
 
     def _leave(self, *, wait_for_peers: bool) -> None:
         own = self.figures()
         if self._background:
             self._background.before_leaving(failed=not wait_for_peers or sys.exc_info()[1] is not None)
-        if own == self._summarised and not self.membership.session:
+        if own == self._summarised_figures and not self.membership.session:
             return
-        self._summarised = own
-        self._announce()
+        self._summarised_figures = own
+        self.announce()
         self.membership.leave(own, wait_for_peers=wait_for_peers)
         report = self.membership.report(own) if self.membership.rank == 0 else None
         if self._background:
@@ -259,7 +253,7 @@ class Activation:
 
     def _tear_down(self) -> None:
         if self.is_owner:
-            self._parts.close()
+            self._cleanup.close()
         if self.is_open:
             self.is_open = False
             atexit.unregister(self._at_exit)

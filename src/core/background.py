@@ -1,4 +1,4 @@
-"""A rank's work beside its steps: writing the archive, evicting from the node's caches, and saving the report."""
+"""A rank's background work: writing the archive, evicting from the node's caches, and saving the report."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,7 +19,7 @@ from .utils.faults import Faults
 
 
 class BackgroundTasks:
-    """Starts and stops that work as scopes end and as the rank joins or leaves the store."""
+    """Runs that work after each barrier or first step, and as the rank joins or leaves the store."""
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class BackgroundTasks:
         self._flush(final=not failed)
 
     def on_leave(self) -> None:
-        """The last work that needs the store."""
+        """Fetch the other ranks' events and finish the archive, which both need the store."""
         if self._collector:
             self._collector.fetch(self._membership.session)
         if self._writer:

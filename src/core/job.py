@@ -45,12 +45,12 @@ def activate(**keywords: Any) -> "Job":
     return _outermost
 
 
-def _warn_of_ignored(keywords: dict[str, Any], asked: Settings, in_force: Settings) -> None:
+def _warn_of_ignored(keywords: dict[str, Any], asked: Settings, outer: Settings) -> None:
     for name in keywords:
-        if getattr(asked, name) != getattr(in_force, name):
+        if getattr(asked, name) != getattr(outer, name):
             log.warning(
                 "%s=%r is ignored, since an outer activation has %s=%r. Give it to the first activate() or callback.",
-                *(name, getattr(asked, name), name, getattr(in_force, name)),
+                *(name, getattr(asked, name), name, getattr(outer, name)),
             )
 
 
@@ -130,7 +130,7 @@ class Job:
             live.check_graphs()
 
     def warm_up(self, step: Callable[[], object], *modules: object, ranks: Collection[int] | None = None) -> bool:
-        """Rehearse `step`, a forward and backward pass, so that all its kernels compile at once.
+        """Dry-run `step`, a forward and backward pass, so that all its kernels compile at once.
 
         `step` may be called twice, with no gradient sync. Afterwards the RNG streams are as they were, and so are
         the `modules`: their parameters, buffers, gradients and attributes. Pass the model as it is wrapped; tensors,
@@ -159,7 +159,7 @@ class Job:
     ) -> _T:
         """The first of the `implementations` that works on every rank. Each rank calls this, at set-up.
 
-        `probe(implementation)` runs a forward pass and gives its output, from which the backward pass is run. RNG
+        `probe(implementation)` runs a forward pass and returns its output, from which the backward pass is run. RNG
         streams and gradients are left as they were, and so are implementations that are modules, and the objects in
         `preserve`. If only some ranks make the call, `ranks` lists them. Raises if nothing works everywhere, or if a
         probe leaves the CUDA context unusable.
@@ -198,7 +198,7 @@ class Job:
 
 
 def live_activation(job: Job) -> "Activation | None":
-    """`None` if the job is disabled or closed, or is a copy in a forked child."""
+    """The job's activation, or `None` if the job is disabled or closed, or is a copy in a forked child."""
     return job._activation if job._activation and job._activation.is_owner and not job.closed else None
 
 

@@ -29,7 +29,7 @@ class Target:
         return self.path.partition(":")[2].split(".")
 
     def applies(self) -> bool:
-        """Whether the installed version is one of these. The package must have been imported."""
+        """Whether the installed version is in the range. The package must have been imported."""
         if not (self.since or self.until):
             return True
         version = version_of(self.package)

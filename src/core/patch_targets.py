@@ -65,7 +65,7 @@ def warn_of_missing(patch: Patch, target: Target) -> None:
 
 
 def all_missing() -> list[tuple[Patch, Target]]:
-    """The targets that the installed packages should have, and do not. It imports all that is patched."""
+    """The targets that the installed packages should have, and do not. Imports every patched module."""
     missing = []
     for patch in PATCHES:
         for target in patch.targets:

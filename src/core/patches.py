@@ -18,7 +18,7 @@ _HOOK = "_compile_once_hook"
 
 
 class Patches:
-    """A set of changes that are undone together. One that another package has wrapped since stays, and does nothing."""
+    """Changes that are undone together. If another package has since wrapped one, it stays but only passes calls on."""
 
     def __init__(self, *, quiet: bool = False) -> None:
         """A worker process is `quiet`, and leaves it to its rank to warn of a missing target."""

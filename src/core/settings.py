@@ -125,9 +125,9 @@ def resolve(keywords: Mapping[str, object], environ: Mapping[str, str] = os.envi
     return Settings(**chosen)
 
 
-def warn_of_unknown_variables(environ: Mapping[str, str] = os.environ) -> None:
+def warn_of_unknown_variables() -> None:
     known = [variable_of(name) for name in FIELDS]
-    for name in environ:
+    for name in os.environ:
         if re.match(r"compile[_-]?once", name, re.IGNORECASE) and name not in known:
             log.warning("%s is set, but is not a setting and has no effect. %s", name, _suggest(name.upper(), known))
 
@@ -147,7 +147,7 @@ def _suggest(name: str, known: Iterable[str]) -> str:
     return f"Did you mean {names[close[0]]}?" if close else f"The settings are: {', '.join(names.values())}."
 
 
-def _spell_out(function: Any) -> Any:
+def _expand_signature(function: Any) -> Any:
     """Replace `**keywords` in a signature by the settings, since LightningCLI and `help()` read signatures.
 
     Each default is `None`: LightningCLI passes defaults back as keywords, and real ones would hide the variables.
@@ -166,9 +166,9 @@ def _spell_out(function: Any) -> Any:
 
 def function_takes(_: Callable[_P, Settings]) -> Callable[[Callable[..., _R]], Callable[_P, _R]]:
     """Give a function the keywords of `Settings`, for type checkers and at run time."""
-    return _spell_out
+    return _expand_signature
 
 
 def method_takes(_: Callable[_P, Settings]) -> Callable[[Callable[..., _R]], Callable[Concatenate[Any, _P], _R]]:
     """Give a method the keywords of `Settings`, for type checkers and at run time."""
-    return _spell_out
+    return _expand_signature

@@ -1,10 +1,10 @@
-"""The central rule: take an entry from the node's cache, else a peer, else the archive, or build and publish it."""
+"""Takes an entry from the node's cache, else from a peer, else from the archive, or builds and publishes it."""
 
 import contextlib
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from enum import Enum
 from pathlib import Path
 
@@ -13,20 +13,24 @@ from .cache.entry import Files
 from .cache.node_cache import Entry, NodeCache, write_files
 from .cache.placement import local_folder
 from .cache.usage import Usage
-from .distributed.blobs import digest_of
 from .errors import DamagedEntryError
 from .exchange.claims import Claims, Lease, Neighbours
 from .exchange.records import Record, State
 from .reporting.stats import Event, Stats
 from .utils.faults import Faults
+from .utils.files import digest_of
 from .utils.log import describe, log
 from .utils.signals import is_from_signal, raise_if_from_signal
 
-JOB_ONLY = "agreed-"  # An entry whose name begins so is kept in no cache and no archive.
+JOB_ONLY = "agreed-"  # An entry whose name has this prefix is kept in no cache and no archive.
+SPARE = "spare"  # The name of the folder that takes new kernels once the node's cache is full.
+_BUILD_LOCALLY = "this rank builds what it needs itself"
+_FETCH_ATTEMPTS = 3
+_NOTABLE_WAIT_S = 0.02
 
 
 class EntryKind(Enum):
-    """What an entry holds. The value names the counter of its builds. Only a winner is ever replaced."""
+    """What an entry holds. The value names the counter of its builds. Only an autotune winner is ever replaced."""
 
     KERNEL = "compiled"
     LAUNCHER = "launchers"
@@ -42,86 +46,70 @@ class EntryKey:
     kind: EntryKind
 
 
-SPARE = "spare"  # The name of the folder that takes new kernels once the node's cache is full.
-_BUILD_LOCALLY = "this rank builds what it needs itself"
-_FETCH_TRIES = 3
-_NOTABLE_WAIT_S = 0.02
-
-
+@dataclass(eq=False)
 class SharedCache:
     """The node's cache, the peers and the archive as one cache, for a rank or a worker.
 
-    If it fails itself, the caller gets a `Build` and not an exception.
+    If the cache itself fails, the caller gets a `Build` and not an exception.
     """
 
-    def __init__(
-        self,
-        root: Path,
-        run_dir: Path,
-        *,
-        stats: Stats,
-        faults: Faults,
-        get_claims: Callable[[], Claims | None],
-        wait_timeout_s: Callable[[], float],
-        to_send: Callable[[Files], Files],
-        since: float,
-        archive: Callable[[str], Files | None] | None = None,
-        usage: Usage | None = None,
-        has_other_writers: bool = False,
-    ) -> None:
-        self.node_cache = NodeCache(root, staging=run_dir, usage=usage)
-        self.stats = stats
-        self._faults = faults
-        self._wait_timeout_s = wait_timeout_s
-        self._run_dir = run_dir
-        self._get_claims = get_claims
-        self._to_send = to_send
-        self._since = since
-        self._archive = archive
-        self._has_other_writers = has_other_writers
+    root: Path
+    run_dir: Path
+    _: KW_ONLY
+    stats: Stats
+    faults: Faults
+    get_claims: Callable[[], Claims | None]  # `None` while there is no store.
+    wait_timeout_s: Callable[[], float]
+    to_send: Callable[[Files], Files]  # Picks the files of an entry that peers get.
+    since: float  # When the job started.
+    archive: Callable[[str], Files | None] | None = None  # Reads an entry from it.
+    usage: Usage | None = None
+    has_other_writers: bool = False  # The user's own cache manager writes to the same folders.
+
+    def __post_init__(self) -> None:
+        self.node_cache = NodeCache(self.root, staging=self.run_dir, usage=self.usage)
         self._spare: NodeCache | None = None
         self._counted: set[str] = set()
         self._found_damaged: set[str] = set()
 
     def get_or_claim(self, key: EntryKey, before_claim: Callable[[], object] = lambda: None) -> "Entry | Build":
         """The entry, or the right to build it. Waits up to the deadline for a peer that is building it."""
-        lease, alone = None, False
-        with self._faults.guard("sharing a kernel", _BUILD_LOCALLY):
+        lease, is_fallback = None, False
+        with self.faults.guard("sharing a kernel", _BUILD_LOCALLY):
             if entry := self._from_node(key):
                 return entry
-            if claims := self._get_claims():
-                alone = True
+            if claims := self.get_claims():
+                is_fallback = True
                 if isinstance(outcome := self._wait_or_claim(key, claims, before_claim), Entry):
                     return outcome
                 if outcome:
-                    lease, alone = outcome, outcome.overdue
+                    lease, is_fallback = outcome, outcome.overdue
             else:
                 before_claim()
         # The node's lock covers processes that share no store with us. After a failure, waiting for it would not help.
-        should_wait = not alone and (lease is None or lease.record is not None)
+        should_wait = not is_fallback and (lease is None or lease.record is not None)
         build = Build(self, key, lease)
         with build.abandoned_on_error():
             with self._waiting(key, lambda: None):
-                in_time = build.lock(self._wait_timeout_s() if should_wait else 0)
+                in_time = build.lock(self.wait_timeout_s() if should_wait else 0)
             if should_wait and not in_time:
-                self._faults.warn_once(
-                    "stuck neighbour",
-                    f"another process on this node is stuck on {key.label}, so this one does the work",
-                )
-            if alone or (should_wait and not in_time):
+                is_fallback = True
+                message = f"another process on this node is stuck on {key.label}, so this one does the work"
+                self.faults.warn_once("stuck neighbour", message)
+            if is_fallback:
                 self.stats.add("fallbacks")
                 build.why = build.why or "the rank that had claimed it, or the store, did not deliver it"
             return build.start() or build
 
     def get(self, key: EntryKey) -> Entry | None:
         """The entry, if the node, a peer or the archive already has it."""
-        with self._faults.guard("sharing a kernel", _BUILD_LOCALLY):
+        with self.faults.guard("sharing a kernel", _BUILD_LOCALLY):
             if entry := self._from_node(key):
                 return entry
-            if not (claims := self._get_claims()):
+            if not (claims := self.get_claims()):
                 return self._restore(key, None)
             record = claims.find(key.name, key.label)
-            if self._archive and not record:  # One rank asks the archive for all.
+            if self.archive and not record:  # One rank asks the archive for all.
                 if lease := claims.reserve(key.name):
                     return self._restore(key, lease)
                 record = claims.find(key.name, key.label)
@@ -131,15 +119,15 @@ class SharedCache:
 
     def should_help(self, key: EntryKey) -> bool:
         """Whether this rank should help to compile for a tuning that every rank reaches."""
-        with self._faults.guard("sharing a kernel", _BUILD_LOCALLY):
-            if claims := self._get_claims():
+        with self.faults.guard("sharing a kernel", _BUILD_LOCALLY):
+            if claims := self.get_claims():
                 return claims.should_help(key.name)
         return True
 
     def try_claim(self, key: EntryKey) -> "Build | None":
         """The right to build an entry, unless someone has it or is building it. Never waits, and never fetches."""
-        with self._faults.guard("sharing a kernel", _BUILD_LOCALLY):
-            claims = self._get_claims()
+        with self.faults.guard("sharing a kernel", _BUILD_LOCALLY):
+            claims = self.get_claims()
             if self.node_cache.has(key.name):
                 if claims:
                     claims.offer(key.name)
@@ -157,8 +145,8 @@ class SharedCache:
         """For each key: `CLAIMED` if someone is building it, and `OPEN` if no one is known to have begun."""
         states = {key.name: State.DONE if self.node_cache.has(key.name) else State.OPEN for key in keys}
         missing = [name for name, state in states.items() if state is State.OPEN]
-        with self._faults.guard("sharing a kernel", _BUILD_LOCALLY):
-            if missing and (claims := self._get_claims()):
+        with self.faults.guard("sharing a kernel", _BUILD_LOCALLY):
+            if missing and (claims := self.get_claims()):
                 states.update(zip(missing, claims.states(missing), strict=True))
         return [states[key.name] for key in keys]
 
@@ -167,7 +155,7 @@ class SharedCache:
         if not (entry := self._from_node(key)):
             self._count(key, "cached", files)
             entry = self._install_with_lock(key, files)
-            if claims := self._get_claims():
+            if claims := self.get_claims():
                 claims.offer(key.name)
         return entry
 
@@ -176,17 +164,17 @@ class SharedCache:
         self._counted.add(key.name)
         if not (entry := self._read(key)) or entry.files != files:
             entry = self._install_with_lock(key, files)
-        if claims := self._get_claims():
+        if claims := self.get_claims():
             claims.offer(key.name, entry.written_at)
         return entry
 
     def is_from_this_job(self, entry: Entry) -> bool:
-        return entry.written_at >= self._since
+        return entry.written_at >= self.since
 
     def unshared(self, files: Files) -> Entry:
         """Write files that belong in no cache."""
         try:
-            write_files(folder := self._run_dir / uuid.uuid4().hex, files)
+            write_files(folder := self.run_dir / uuid.uuid4().hex, files)
         except OSError as error:
             raise_if_from_signal(error)
             write_files(folder := self._spare_cache(error).root / uuid.uuid4().hex, files)
@@ -194,13 +182,13 @@ class SharedCache:
 
     def encoded(self, name: str) -> bytes | None:
         """An entry of this node as it is sent to peers."""
-        entry = self._intact(name)
+        entry = self.node_cache.read_intact(name) or (self._spare.read_intact(name) if self._spare else None)
         return self._encode(name, entry.files) if entry else None
 
     def _wait_or_claim(self, key: EntryKey, claims: Claims, before_claim: Callable[[], object]) -> Entry | Lease | None:
         """Returns `None` if what a peer published cannot be fetched."""
         outcome: Record | Lease | None = None
-        for _ in range(_FETCH_TRIES):
+        for _ in range(_FETCH_ATTEMPTS):
             with self._waiting(key, lambda: getattr(outcome, "rank", None)):  # noqa: B023
                 outcome = claims.acquire(key.name, key.label, before_claim, self._neighbours(key))
             if isinstance(outcome, Lease):
@@ -212,7 +200,7 @@ class SharedCache:
         return None
 
     def _neighbours(self, key: EntryKey) -> Neighbours | None:
-        """`None` if the node has the entry already: it is damaged then, and its presence says nothing."""
+        """How to tell that another local process has fetched the entry. `None` if a damaged copy is already there."""
         node, name = self.node_cache, key.name
         return None if node.has(name) else Neighbours(lambda: node.has(name), lambda: node.try_write_lock(name))
 
@@ -227,12 +215,9 @@ class SharedCache:
     def _restore(self, key: EntryKey, lease: Lease | None) -> Entry | None:
         build = Build(self, key, lease)
         try:
-            return build._from_archive()
+            return build.from_archive()
         finally:
             build.abandon()
-
-    def _intact(self, name: str) -> Entry | None:
-        return self.node_cache.read_intact(name) or (self._spare.read_intact(name) if self._spare else None)
 
     def _read(self, key: EntryKey) -> Entry | None:
         try:
@@ -241,7 +226,7 @@ class SharedCache:
             with self.node_cache.write_lock(key.name):  # An entry that is being replaced looks damaged for a moment.
                 entry = self.node_cache.read_intact(key.name)
             # A user's own cache manager may keep its files in the same folder, before there is an entry.
-            is_ours = self.node_cache.has(key.name) or not self._has_other_writers
+            is_ours = self.node_cache.has(key.name) or not self.has_other_writers
             if not entry and is_ours and key.name not in self._found_damaged:
                 self._found_damaged.add(key.name)
                 self.stats.add("damaged")
@@ -256,7 +241,7 @@ class SharedCache:
             # Nodes may bring different winners from earlier jobs.
             agreed = self.publish(key, entry.files)
             return entry if agreed == entry.files else self._install_with_lock(key, agreed)
-        if claims := self._get_claims():
+        if claims := self.get_claims():
             claims.offer(key.name, entry.written_at)
         return entry
 
@@ -276,7 +261,7 @@ class SharedCache:
         return entry
 
     def _encode(self, name: str, files: Files) -> bytes:
-        return entry_format.encode(name, self._to_send(files))
+        return entry_format.encode(name, self.to_send(files))
 
     def _download(self, key: EntryKey, claims: Claims, record: Record) -> Files | None:
         try:
@@ -289,8 +274,8 @@ class SharedCache:
 
     def publish(self, key: EntryKey, files: Files) -> Files:
         """Returns the files that the job agrees on, which are another rank's if it published first."""
-        with self._faults.guard("publishing a kernel", "other ranks build it themselves"):
-            if claims := self._get_claims():
+        with self.faults.guard("publishing a kernel", "other ranks build it themselves"):
+            if claims := self.get_claims():
                 data = self._encode(key.name, files)
                 if (record := claims.publish(key.name, data)).token != digest_of(data):
                     return self._download(key, claims, record) or files
@@ -302,7 +287,7 @@ class SharedCache:
 
     def _install(self, key: EntryKey, files: Files) -> Entry:
         replace = key.kind is EntryKind.WINNER
-        with self._faults.guard("storing a kernel", "it is used without being cached"):
+        with self.faults.guard("storing a kernel", "it is used without being cached"):
             try:
                 return self.node_cache.install(key.name, files, replace=replace)
             except OSError as error:
@@ -312,9 +297,9 @@ class SharedCache:
 
     def _spare_cache(self, error: OSError) -> NodeCache:
         if self._spare is None:
-            root = local_folder(SPARE, avoid=self.node_cache.root) / self.node_cache.root.name
+            root = local_folder(SPARE, avoid=self.root) / self.root.name
             self._spare = NodeCache(root, staging=root / ".staging")
-            log.warning("%s cannot be written (%s), so new kernels go to %s", self.node_cache.root, error, root)
+            log.warning("%s cannot be written (%s), so new kernels go to %s", self.root, error, root)
         return self._spare
 
     def _count(self, key: EntryKey, figure: str, files: Files, peer: int | None = None) -> None:
@@ -330,7 +315,7 @@ class JobOnlyCache(SharedCache):
     """A shared cache for entries that hold only for this job. They pass through the store, and never reach a disk."""
 
     def _install(self, key: EntryKey, files: Files) -> Entry:
-        return Entry(self.node_cache.root, files, time.time())
+        return Entry(self.root, files, time.time())
 
     def _neighbours(self, key: EntryKey) -> None:
         return None
@@ -345,7 +330,7 @@ class Build:
         self._lease = lease
         self._resources = contextlib.ExitStack()
         self._started = time.monotonic()
-        self.why = "its cached copy was damaged" if key.name in cache._found_damaged else ""
+        self.why = "its cached copy was damaged" if key.name in cache._found_damaged else ""  # For the report.
 
     @contextlib.contextmanager
     def abandoned_on_error(self) -> Iterator[None]:
@@ -359,28 +344,28 @@ class Build:
         return self._resources.enter_context(self._cache.node_cache.build_lock(self.key.name, timeout_s))
 
     def start(self) -> Entry | None:
-        """Start the build's clock. Returns the entry instead if a neighbour has just built it or it is archived."""
+        """Start the build's clock. Returns the entry instead if the node has it by now, or the archive has it."""
         cache = self._cache
-        with cache._faults.guard("reading the node's cache", _BUILD_LOCALLY):
+        with cache.faults.guard("reading the node's cache", _BUILD_LOCALLY):
             if entry := cache.node_cache.read_intact(self.key.name):
                 cache._count(self.key, "received", entry.files)
                 return self._publish_and_install(entry.files)
-            if entry := self._from_archive():
+            if entry := self.from_archive():
                 return entry
         self._started = time.monotonic()
         figure = "tune_s" if self.key.kind is EntryKind.WINNER else "compile_s"
         self._resources.enter_context(cache.stats.timing(figure))
         return None
 
-    def _from_archive(self) -> Entry | None:
+    def from_archive(self) -> Entry | None:
         cache = self._cache
-        if cache._archive and (files := cache._archive(self.key.name)):
+        if cache.archive and (files := cache.archive(self.key.name)):
             cache._count(self.key, "restored", files)
             return self._publish_and_install(files)
         return None
 
     def progress(self) -> None:
-        if self._lease and (claims := self._cache._get_claims()):
+        if self._lease and (claims := self._cache.get_claims()):
             claims.renew(self._lease)
 
     def publish(self, files: Files, *, built: bool = True) -> Entry:
@@ -399,14 +384,14 @@ class Build:
         """Give up the claim, if it is still held. After an interruption one peer takes over; after an error all do."""
         lease, self._lease = self._lease, None
         self._resources.close()
-        if lease and (claims := self._cache._get_claims()):
+        if lease and (claims := self._cache.get_claims()):
             has_failed = isinstance(error, Exception) and not is_from_signal(error)
             claims.release(lease, describe(error) if error and has_failed else None)
 
     def _publish_and_install(self, files: Files) -> Entry:
         cache = self._cache
         try:
-            # Neighbours that see the publication wait on this lock, and so fetch nothing.
+            # Other processes on this node that see the publication wait on this lock, and so download nothing.
             with cache.node_cache.write_lock(self.key.name):
                 return cache._install(self.key, cache.publish(self.key, files))
         finally:

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -38,6 +39,36 @@ def test_closing_undoes_everything(cluster):
     outcome = cluster.run(scenario, ranks=2, nodes=2)
     assert len(outcome.compiles) == len(kernels.BLOCKS) + 2
     assert len(list(cluster.folder.glob("node1/triton/*/scale.cubin"))) == 1
+
+
+def test_a_compile_while_the_job_closes_leaves_no_patch(cluster):
+    def scenario(rank):
+        from compile_once.core.compilers.inductor import async_compile
+
+        with compile_once.activate():
+            async_compile.stop_workers = lambda: kernels.launch(0)  # Closing calls this halfway, as a thread might.
+        return traces.patches()
+
+    outcome = cluster.run(scenario)
+    assert outcome[0] == [] and len(outcome.compiles) == 1
+
+
+@pytest.mark.any_stack
+def test_inductors_files_are_still_checked_if_eviction_cannot_start(cluster):
+    def scenario(rank):
+        from torch._inductor import codecache
+
+        from compile_once.core.cache.eviction import BackgroundEvictor
+
+        BackgroundEvictor.evict_if_needed = lambda _: 1 / 0
+        with compile_once.activate(strict=False):
+            path = Path(codecache.write("x = 1", "py")[1])
+            path.write_text("x = 2")
+            codecache.write("x = 1", "py")
+            return path.read_text()
+
+    outcome = cluster.run(scenario)
+    assert outcome[0] == "x = 1" and "neither pruned nor archived" in outcome.warnings[0]
 
 
 def test_a_patch_that_another_package_has_wrapped_turns_inert(cluster):

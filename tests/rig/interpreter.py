@@ -12,7 +12,7 @@ def launch(function, grid, args):
     """In a child, because the interpreter patches Triton's language, which real compiles go on using."""
     storages = [value.untyped_storage() for value in args if isinstance(value, torch.Tensor)]
     memories = [torch.empty(0, dtype=torch.uint8).set_(storage).numpy() for storage in storages]
-    reading, write_lock = os.pipe()
+    reading, writing = os.pipe()
     if not (child := os.fork()):
         try:
             from triton.runtime.interpreter import InterpretedFunction
@@ -21,12 +21,12 @@ def launch(function, grid, args):
                 *args, **kwargs
             )
             InterpretedFunction(function.fn).run(*args, grid=grid, warmup=False)
-            with open(write_lock, "wb") as pipe:
+            with open(writing, "wb") as pipe:
                 pickle.dump(memories, pipe)
         except BaseException:
             traceback.print_exc()
         os._exit(0)
-    os.close(write_lock)
+    os.close(writing)
     with open(reading, "rb") as pipe:
         for memory, written in zip(memories, pickle.load(pipe), strict=True):
             memory[:] = written

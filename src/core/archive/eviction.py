@@ -10,11 +10,9 @@ from functools import partial
 from ..errors import DamagedEntryError
 from .formats import catalogue, graphs
 from .formats import pack as pack_format
-from .formats.pack import Pack
 from .storage import TEMP_SUFFIX, FileInfo, Storage
 
-# A job touches what it uses three times as often as this.
-IN_USE_S = 900.0
+IN_USE_S = 900.0  # What was touched this recently is kept. A live job touches its packs three times as often.
 MAX_PER_FOLDER = 1000
 
 _KERNEL_FILE = rf"{pack_format.NAME}\.(pack|catalogue)(\.draft)?"
@@ -35,10 +33,6 @@ class ArchiveItem:
         return sum(file.size for file in self.files)
 
     @property
-    def is_graphs(self) -> bool:
-        return self.path == self.folder
-
-    @property
     def is_in_use(self) -> bool:
         return time.time() - self.used_at < IN_USE_S
 
@@ -52,8 +46,8 @@ def list_items(storage: Storage) -> list[ArchiveItem]:
         for file in files:
             used_at = newest + 1e-3 if file.name.endswith(catalogue.SUFFIX) else file.used_at
             found.append(ArchiveItem(f"{folder}/{file.name}", folder, (file,), used_at))
-        for world in _folders(storage, f"{stack}/graphs", r"\d+"):
-            for generation in _folders(storage, world, graphs.GENERATION):
+        for world_size_dir in _folders(storage, f"{stack}/graphs", r"\d+"):
+            for generation in _folders(storage, world_size_dir, graphs.GENERATION):
                 if files := _files(storage, generation, _GRAPH_FILE):
                     found.append(ArchiveItem(generation, generation, files, max(file.used_at for file in files)))
     return sorted(found, key=lambda item: item.used_at)
@@ -64,8 +58,8 @@ def to_evict(items: list[ArchiveItem], limit_bytes: int) -> list[ArchiveItem]:
     size, per_folder = sum(item.size for item in items), Counter(map(_parent, items))
     chosen = []
     for item in items:
-        is_due = size > limit_bytes or per_folder[_parent(item)] > MAX_PER_FOLDER or item.path.endswith(TEMP_SUFFIX)
-        if (is_due or not limit_bytes) and not item.is_in_use:
+        must_go = size > limit_bytes or per_folder[_parent(item)] > MAX_PER_FOLDER or item.path.endswith(TEMP_SUFFIX)
+        if (must_go or not limit_bytes) and not item.is_in_use:
             chosen.append(item)
             size -= item.size
             per_folder[_parent(item)] -= 1
@@ -83,17 +77,17 @@ def remove(storage: Storage, item: ArchiveItem) -> bool:
             storage.remove(f"{item.folder}/{file.name}")
     except OSError:  # It is another user's, or busy on NFS. A later job tries again.
         return False
-    if item.is_graphs:
+    if item.path == item.folder:  # A generation of graphs has a folder of its own.
         storage.remove_folder(item.folder)
     return True
 
 
 def find_damage(storage: Storage, item: ArchiveItem) -> str | None:
-    """Reads every entry. What is not trusted is not read."""
+    """Why the item is damaged, if it is. Reads every entry, except in files that are not trusted."""
     for file in item.files:
         if file.name.endswith((pack_format.SUFFIX, catalogue.SUFFIX)) and file.is_trusted:
             try:
-                pack = Pack(partial(storage.read, f"{item.folder}/{file.name}"), file.size, item.folder)
+                pack = pack_format.Pack(partial(storage.read, f"{item.folder}/{file.name}"), file.size, item.folder)
                 for name in pack.spans:
                     pack.files(name)
             except DamagedEntryError as error:

@@ -4,21 +4,19 @@ The ranks of a node share a folder, where each puts its files and a list of them
 equally many graphs writes the pack, so no rank waits for another.
 """
 
-import hashlib
 import json
 import math
 import sys
 import threading
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import filelock
 
 from ..cache import run_dirs
 from ..errors import StoreLostError
-from ..utils.files import write_atomic
+from ..utils.files import digest_of, write_atomic
 from ..utils.signals import suppress
 from .formats import graphs
 from .formats import pack as pack_format
@@ -30,16 +28,14 @@ from .storage import Storage
 
 
 class GraphWriter:
-    """One rank's graphs on their way to the archive. Paths are relative to Inductor's folder."""
+    """Records the files of one rank's graphs, and uploads them. Paths are relative to Inductor's folder."""
 
-    def __init__(
-        self, location: ArchiveLocation, cache_root: Path, rank: int, world_size: int, vote: GraphVote | None
-    ) -> None:
+    def __init__(self, location: ArchiveLocation, rank: int, world_size: int, vote: GraphVote | None) -> None:
         self._location, self._rank, self._vote = location, rank, vote
         generation = graphs.new_generation(sys.argv)
         generation = vote.agree_on_name(generation) if vote else generation
         self._folder = f"{graphs.folder_of(location.stack, world_size)}/{generation}"
-        self._shared_dir = run_dirs.open_shared_dir(cache_root, generation)
+        self._shared_dir = run_dirs.open_shared_dir(location.cache_root, generation)
         self._lock = threading.Lock()
         self._used: dict[str, tuple[str | None, str]] = {}  # For each file, its graph and the entry with its content.
         self._restored: dict[str, str] = {}  # For each file, the pack that it came from.
@@ -67,7 +63,7 @@ class GraphWriter:
         """Note that the rank uses a file. `graph` is the folder of its cache key, or `None` if it is not a graph."""
         if self._location.settings.archive_read_only:
             return
-        name = hashlib.sha256(data).hexdigest()
+        name = digest_of(data)
         if not (self._shared_dir.path / name).exists():
             write_atomic(self._shared_dir.path / name, data)
         with self._lock:
@@ -80,7 +76,7 @@ class GraphWriter:
                 self._vote.report_new_graph()
 
     def flush(self, *, final: bool) -> bool:
-        """Returns `True` if the archive has grown. `final` says that this rank has ended well."""
+        """Returns `True` if the archive has grown. `final` means that this rank has ended without an error."""
         with self._lock:
             to_touch, self._to_touch = self._to_touch, set()
         for pack in to_touch:
@@ -116,8 +112,8 @@ class GraphWriter:
         counts, all_ended = {each["count"] for each in listings}, all(each["final"] for each in listings)
         state = json.loads((shared_dir / "state").read_bytes()) if (shared_dir / "state").exists() else {}
         contents = {str(each["rank"]): each["files"] for each in listings}
-        is_due = contents != state.get("contents") and (len(counts) == 1 or all_ended)
-        if is_due:
+        should_upload = contents != state.get("contents") and (len(counts) == 1 or all_ended)
+        if should_upload:
             stem = f"{self._folder}/{graphs.node_name((each['rank'] for each in listings), counts)}"
             pack_format.write(shared_dir / "pack", self._folder, self._entries(listings))
             self._open().put(shared_dir / "pack", stem + pack_format.SUFFIX, touched="0" in contents)
@@ -133,7 +129,7 @@ class GraphWriter:
         if state and self._rank == 0 and time.monotonic() - self._touched_at > TOUCH_EVERY_S:
             self._touched_at = time.monotonic()
             self._open().touch(state["stem"] + pack_format.SUFFIX)
-        return is_due
+        return should_upload
 
     def _entries(self, listings: list[dict[str, Any]]) -> Iterator[tuple[str, bytes]]:
         written = set()

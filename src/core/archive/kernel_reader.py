@@ -65,12 +65,12 @@ class KernelReader:
     def read(self, name: str) -> Files | None:
         if self.is_usable and not self._has_asked_peers:
             self._has_asked_peers = True
-            self.is_usable = not (self._given_up.exists() or self._failures(0))
+            self.is_usable = not (self._given_up.exists() or self._add_failures(0))  # Adding 0 reads the count.
         if not self.is_usable:
             return None
         files = self._find(name)
         if not self.is_usable:
-            self._failures(1)
+            self._add_failures(1)
         return files
 
     def _find(self, name: str) -> Files | None:
@@ -88,7 +88,7 @@ class KernelReader:
         location = self.location
         if self._index is None:
             storage = cast(Storage, _DeadlineStorage(location.open, location.settings.archive_timeout_s))
-            self._index = PackIndex(storage, location.stack, location.skipped)
+            self._index = PackIndex(storage, location.stack, location.warn_of_skipped)
             self._index.refresh()
             if not self._index.packs:
                 location.check_exists(storage)
@@ -100,6 +100,6 @@ class KernelReader:
             self._index.storage.touch(f"{self._index.folder}/{pack}")
         return files
 
-    def _failures(self, more: int) -> int:
+    def _add_failures(self, count: int) -> int:
         claims = self._get_claims()
-        return claims.client.add(f"{claims.attempt}/archive-lost", more) if claims else 0
+        return claims.client.add(f"{claims.attempt}/archive-lost", count) if claims else 0

@@ -1,4 +1,4 @@
-"""Adds the kernels, launchers and winners of the whole job to the archive. It runs on rank 0, off the main thread."""
+"""Adds the whole job's kernels, launchers and autotune winners to the archive, from a thread on rank 0."""
 
 import math
 import time
@@ -20,7 +20,8 @@ class KernelWriter:
     """Tracks which of the job's entries the archive lacks, and adds them."""
 
     def __init__(self, location: ArchiveLocation, cache: SharedCache, get_claims: Callable[[], Claims | None]) -> None:
-        self._location, self._cache, self._run_dir, self._get_claims = location, cache, location.run_dir, get_claims
+        self._location, self._cache, self._get_claims = location, cache, get_claims
+        self._scratch = location.run_dir / "packs"
         self._archive: tuple[PackIndex, PackWriter] | None = None
         self._pack_of: dict[str, str | None] = {}  # For each entry that the job has used, the pack that holds it.
         self._touched: dict[str, float] = {}
@@ -28,7 +29,7 @@ class KernelWriter:
 
     def flush(self) -> bool:
         """Returns `True` if the archive has grown."""
-        for name in (*pins_of(self._run_dir), *self._names_from_peers()):
+        for name in (*pins_of(self._location.run_dir), *self._names_from_peers()):
             self._pack_of.setdefault(name, None)
         if all(pack and not self._needs_touch(pack) for pack in self._pack_of.values()):
             return False
@@ -41,17 +42,17 @@ class KernelWriter:
         for pack in filter(self._needs_touch, {pack for pack in self._pack_of.values() if pack}):
             index.storage.touch(f"{index.folder}/{pack}")
             self._touched[pack] = time.monotonic()
-        (scratch := self._run_dir / "packs").mkdir(parents=True, exist_ok=True)
+        self._scratch.mkdir(parents=True, exist_ok=True)
         if written := writer.add(self._missing_entries()):
             self._pack_of |= written
             self._touched |= dict.fromkeys(written.values(), time.monotonic())
-            index.update_catalogue(scratch)
+            index.update_catalogue(self._scratch)
         return bool(written)
 
     def _open(self) -> tuple[PackIndex, PackWriter]:
-        # Whoever needs a damaged entry reports it.
+        # Damage is ignored here, since the rank that reads the entry warns of it.
         index = PackIndex(self._location.open(), self._location.stack, lambda file, error: None)
-        return index, PackWriter(index, self._run_dir / "packs")
+        return index, PackWriter(index, self._scratch)
 
     def _needs_touch(self, pack: str) -> bool:
         return time.monotonic() - self._touched.get(pack, -math.inf) > TOUCH_EVERY_S
@@ -59,9 +60,8 @@ class KernelWriter:
     def _missing_entries(self) -> Iterator[tuple[str, bytes]]:
         for name in [name for name, pack in self._pack_of.items() if pack is None]:
             if self._bytes_left <= 0:
-                self._location.faults.warn_once(
-                    "archive limit", "this job's kernels alone fill archive_limit_gb, so no more of them are archived"
-                )
+                message = "this job's kernels alone fill archive_limit_gb, so no more of them are archived"
+                self._location.faults.warn_once("archive limit", message)
                 return
             if data := self._cache.encoded(name) or self._from_peers(name):
                 self._bytes_left -= len(data)

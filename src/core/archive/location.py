@@ -40,7 +40,7 @@ class ArchiveLocation:
         self._damaged: set[str] = set()
 
     def open(self) -> Storage:
-        """This may import a client library, so it is called off the training thread."""
+        """Never called on the training thread, since it may import a client library such as s3fs."""
         is_default = self.settings.archive is None
         return open_storage(self._path, trust_others=self.settings.archive_trust_others, private=is_default)
 
@@ -61,7 +61,7 @@ class ArchiveLocation:
             cause = without_password(describe(error))
             self.faults.warn_once(("archive", action), f"{action} the archive {self.name} failed ({cause}); {fallback}")
 
-    def skipped(self, file: str, error: DamagedEntryError | None) -> None:
+    def warn_of_skipped(self, file: str, error: DamagedEntryError | None) -> None:
         """Warn of a pack that is damaged or, with no `error`, not trusted."""
         if error is None:
             self.faults.warn_once(

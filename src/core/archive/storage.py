@@ -45,7 +45,7 @@ class Storage(ABC):
 
     @abstractmethod
     def put(self, source: Path, path: str, *, touched: bool = False) -> None:
-        """Upload a file. `touched` also creates what `touch` writes to, so that later uses add no file."""
+        """Upload a file. With `touched`, its marker of last use is created now, so that later jobs add no file."""
 
     @abstractmethod
     def touch(self, path: str) -> None:
@@ -85,9 +85,8 @@ class _FileStorage(Storage):
                 with suppress(OSError):
                     status = item.stat(follow_symlinks=False)
                     if (is_folder := stat.S_ISDIR(status.st_mode)) or stat.S_ISREG(status.st_mode):
-                        found.append(
-                            FileInfo(item.name, status.st_size, status.st_mtime, is_folder, self._trusts(status))
-                        )
+                        is_trusted = self._trusts(status)
+                        found.append(FileInfo(item.name, status.st_size, status.st_mtime, is_folder, is_trusted))
         return found
 
     def missing(self) -> Missing | None:
@@ -138,8 +137,7 @@ class _FsspecStorage(Storage):
     def __init__(self, url: str) -> None:
         import fsspec
 
-        self._files: Any
-        self._files, root = fsspec.core.url_to_fs(url, skip_instance_cache=True, use_listings_cache=False)
+        self._fs, root = fsspec.core.url_to_fs(url, skip_instance_cache=True, use_listings_cache=False)
         self._root: str = root.rstrip("/")
 
     def list(self, folder: str) -> list[FileInfo]:
@@ -156,54 +154,54 @@ class _FsspecStorage(Storage):
         return found
 
     def missing(self) -> Missing | None:
-        if self._files.exists(self._root):
+        if self._fs.exists(self._root):
             return None
-        if self._files.async_impl and "://" not in self._root:
+        if self._fs.async_impl and "://" not in self._root:
             try:
-                self._files.ls(self._root.partition("/")[0])
+                self._fs.ls(self._root.partition("/")[0])
             except FileNotFoundError:
                 return "bucket"
-            except PermissionError:  # The keys are for one folder of the bucket.
+            except PermissionError:  # The credentials cover only one folder of the bucket.
                 pass
         return "folder"
 
     def read(self, path: str, start: int, end: int) -> bytes:
-        return bytes(self._files.cat_file(f"{self._root}/{path}", start=start, end=end))
+        return bytes(self._fs.cat_file(f"{self._root}/{path}", start=start, end=end))
 
     def put(self, source: Path, path: str, *, touched: bool = False) -> None:
         # Object stores, which are the asynchronous ones, have no folders, and would create a misspelt bucket.
-        if not self._files.async_impl:
-            self._files.makedirs(f"{self._root}/{path}".rpartition("/")[0], exist_ok=True)
-        self._files.put_file(str(source), f"{self._root}/{path}")
+        if not self._fs.async_impl:
+            self._fs.makedirs(f"{self._root}/{path}".rpartition("/")[0], exist_ok=True)
+        self._fs.put_file(str(source), f"{self._root}/{path}")
         if touched:
             self.touch(path)
 
     def touch(self, path: str) -> None:
-        with suppress(PermissionError):  # Keys that may only read.
-            self._files.pipe_file(f"{self._root}/{path}{_USED_SUFFIX}", b"")
+        with suppress(PermissionError):  # The credentials are read-only.
+            self._fs.pipe_file(f"{self._root}/{path}{_USED_SUFFIX}", b"")
 
     def remove(self, path: str) -> None:
         for name in (path, path.removesuffix(TEMP_SUFFIX) + _USED_SUFFIX):
             with suppress(FileNotFoundError):
-                self._files.rm_file(f"{self._root}/{name}")
+                self._fs.rm_file(f"{self._root}/{name}")
 
     def remove_folder(self, folder: str) -> None:
-        if not self._files.async_impl:
+        if not self._fs.async_impl:
             with suppress(OSError):
-                self._files.rmdir(f"{self._root}/{folder}")
+                self._fs.rmdir(f"{self._root}/{folder}")
 
     def _details(self, folder: str) -> Sequence[dict[str, Any]]:
-        """Some file systems raise for a file that goes while its folder is listed."""
+        """List a folder. Tries twice, since some file systems raise if a file is removed during the listing."""
         try:
-            return tuple(self._files.ls(f"{self._root}/{folder}", detail=True))
+            return tuple(self._fs.ls(f"{self._root}/{folder}", detail=True))
         except FileNotFoundError:
-            if self._files.async_impl or not self._files.exists(f"{self._root}/{folder}"):
+            if self._fs.async_impl or not self._fs.exists(f"{self._root}/{folder}"):
                 return ()
-        return tuple(self._files.ls(f"{self._root}/{folder}", detail=True))
+        return tuple(self._fs.ls(f"{self._root}/{folder}", detail=True))
 
     def _modified(self, details: dict[str, Any]) -> float:
-        """Each file system has its own name for this in a listing. Asking instead would cost a request per file."""
+        """The time from a listing, where each file system names it differently. `modified()` costs a request."""
         for key in ("mtime", "LastModified", "last_modified", "created"):
             if isinstance(time := details.get(key), datetime | int | float):
                 return time.timestamp() if isinstance(time, datetime) else time
-        return float(self._files.modified(details["name"]).timestamp())
+        return float(self._fs.modified(details["name"]).timestamp())

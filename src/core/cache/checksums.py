@@ -4,34 +4,32 @@
 
     <folder>/compile-once-<uid>/seals-v1/<digest of a relative path>
 
-holds that path on its first line, and on each further line the SHA-256 of a content that it was given. The line is
+holds that path on its first line, and on each further line the SHA-256 of a version of the file. The line is
 added before the file is written, so ranks that write one file at once never make it look damaged.
 """
 
-import hashlib
 import os
 from pathlib import Path
 
-from ..utils.files import append_line, read_lines, write_atomic
+from ..utils.files import append_line, digest_of, read_lines, write_atomic
 from .run_dirs import create_run_dir
 from .usage import Usage, on_disk
 
-FOLDER = "seals-v1"
+FOLDER = "seals-v1"  # The name is part of the format.
 
 
 def checksum_file_name(relative: str) -> str:
-    return hashlib.sha256(os.fsencode(relative)).hexdigest()[:32]
+    return digest_of(os.fsencode(relative))[:32]
 
 
 def matches(checksum_file: Path, data: bytes) -> bool:
-    return hashlib.sha256(data).hexdigest() in read_lines(checksum_file)
+    return digest_of(data) in read_lines(checksum_file)
 
 
 class Checksums:
-    """The checksum files of one such folder."""
+    """The checksum files of one Inductor folder. `private_dir` is this user's subfolder of it."""
 
     def __init__(self, private_dir: Path) -> None:
-        """`private_dir` is this user's subfolder of it."""
         self.folder = private_dir.parent
         self._dir = private_dir / FOLDER
         self._dir.mkdir(parents=True, exist_ok=True)
@@ -52,7 +50,7 @@ class Checksums:
         return checksum_file
 
     def record(self, relative: str, data: bytes | None) -> None:
-        """Call this before the file is written. With `None`, whatever is written counts as damaged for now."""
+        """Call this before the file is written. With `None`, it counts as damaged until its content is recorded."""
         checksum_file = self.pin(relative)
         self._dir.mkdir(parents=True, exist_ok=True)
         if relative not in (known := read_lines(checksum_file))[:1]:
@@ -60,7 +58,7 @@ class Checksums:
                 checksum_file.unlink(missing_ok=True)
             append_line(checksum_file, relative)
         if data is not None and not matches(checksum_file, data):
-            append_line(checksum_file, hashlib.sha256(data).hexdigest())
+            append_line(checksum_file, digest_of(data))
             self._usage.grew(on_disk(len(data)) + on_disk(1))
 
     def put(self, relative: str, data: bytes) -> None:

@@ -10,7 +10,6 @@ On disk it is the file `compile-once.manifest`, beside the files. In transit::
     | "CO1E" | manifest size, u32 big-endian | manifest | zlib of the files, joined in the manifest's order |
 """
 
-import hashlib
 import json
 import re
 import struct
@@ -18,6 +17,7 @@ import zlib
 from collections.abc import Callable, Mapping
 
 from ..errors import DamagedEntryError
+from ..utils.files import digest_of
 
 FORMAT = 1
 MANIFEST = "compile-once.manifest"
@@ -25,8 +25,8 @@ MAX_FILES = 64
 MAX_BYTES = 256 << 20
 MAX_MANIFEST_BYTES = 64 << 10
 MAX_ENCODED_BYTES = 260 << 20
-MAX_RATIO = 100
-ANY_RATIO_BYTES = 1 << 20
+MAX_RATIO = 100  # Of inflated to compressed size, against zip bombs.
+ANY_RATIO_BYTES = 1 << 20  # Up to this size, any ratio is allowed.
 COST = "compile-once.cost"  # The seconds that the build took, as text. It is one of the files, but not the compiler's.
 
 Files = Mapping[str, bytes]
@@ -45,9 +45,9 @@ def check_name(name: object) -> str:
 
 def manifest_of(name: str, files: Files) -> bytes:
     _check_limits(name, [len(data) for data in files.values()])
-    listing = [[check_name(file), len(data), _sha256(data)] for file, data in files.items()]
+    listing = [[check_name(file), len(data), digest_of(data)] for file, data in files.items()]
     body = json.dumps({"format": FORMAT, "name": name, "files": listing}).encode()
-    return _sha256(body).encode() + b"\n" + body
+    return digest_of(body).encode() + b"\n" + body
 
 
 def verified(name: str, manifest: bytes, read: Callable[[str, int], bytes]) -> dict[str, bytes]:
@@ -55,7 +55,7 @@ def verified(name: str, manifest: bytes, read: Callable[[str, int], bytes]) -> d
     files = {}
     for file, size, digest in _listing(name, manifest):
         files[file] = read(file, size)
-        if len(files[file]) != size or _sha256(files[file]) != digest:
+        if len(files[file]) != size or digest_of(files[file]) != digest:
             raise DamagedEntryError(f"{file!r} does not match its checksum")
     return files
 
@@ -107,7 +107,7 @@ def _max_inflated(payload: bytes) -> int:
 
 def _listing(name: str, manifest: bytes) -> list[tuple[str, int, str]]:
     digest, _, body = manifest.partition(b"\n")
-    if len(manifest) > MAX_MANIFEST_BYTES or digest != _sha256(body).encode():
+    if len(manifest) > MAX_MANIFEST_BYTES or digest != digest_of(body).encode():
         raise DamagedEntryError("the manifest does not match its checksum")
     try:
         fields = json.loads(body)
@@ -126,7 +126,3 @@ def _check_limits(name: str, sizes: list[int]) -> None:
             f"{name} has {len(sizes)} files and {sum(sizes)} bytes; "
             f"an entry holds 1 to {MAX_FILES} files and at most {MAX_BYTES >> 20} MiB"
         )
-
-
-def _sha256(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()

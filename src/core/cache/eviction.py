@@ -24,7 +24,10 @@ from .node_cache import NodeCache
 from .run_dirs import is_unused, remove_if_unused
 from .usage import estimated_size, eviction_lock, on_disk, pins_of
 
+CLOSE_S = 5.0
 _BATCH = 200
+_MIN_INTERVAL_S = 60.0
+_KEPT_SHARE = 0.9  # Evict to below the limit, so that each new entry does not start another eviction.
 
 
 @dataclass(frozen=True)
@@ -57,14 +60,14 @@ class CacheDir(ABC):
 
 
 class TritonDir(CacheDir):
-    """The node's entries, of all stacks."""
+    """The node's entries, with a folder for each `stack_id` (the versions of torch, Triton and so on)."""
 
     def __init__(self, private_dir: Path) -> None:
         self.root = private_dir / f"v{entry_format.FORMAT}"
 
     def items(self) -> Iterator[CacheItem]:
-        for stack_dir in filter(lambda stack_dir: re.fullmatch("[0-9a-f]{16}", stack_dir.name), _children(self.root)):
-            for folder in filter(lambda folder: not folder.name.startswith("."), _children(stack_dir)):
+        for stack_dir in (each for each in _children(self.root) if re.fullmatch("[0-9a-f]{16}", each.name)):
+            for folder in (each for each in _children(stack_dir) if not each.name.startswith(".")):
                 with suppress(OSError):
                     size = on_disk(1) + sum(on_disk(file.lstat().st_size) for file in _children(folder))
                     locks = tuple(stack_dir / ".locks" / f"{folder.name}.{kind}" for kind in ("write", "build"))
@@ -172,17 +175,12 @@ def _children(folder: Path) -> list[Path]:
     return []
 
 
-CLOSE_S = 5.0
-_MIN_INTERVAL_S = 60.0
-_KEPT_SHARE = 0.9  # Room for a while, so that each new entry does not start another round.
-
-
 class BackgroundEvictor:
     """Keeps this node's caches within their limit while a job runs. It lists a cache only once that is too large."""
 
     def __init__(self, cache_dirs: Sequence[CacheDir], limit_bytes: int) -> None:
         self._cache_dirs, self._limit_bytes = cache_dirs, limit_bytes
-        self._faults = Faults(strict=False)  # No one is there to catch what its thread would raise.
+        self._faults = Faults(strict=False)  # Never strict, since nothing could catch an error on its thread.
         self._thread: threading.Thread | None = None
         self._next_check_at = -math.inf
         self._deadline = math.inf

@@ -3,8 +3,8 @@
 ::
 
     <root>/<name>/...      entries, in the layout that Triton and Inductor expect, each with a manifest
-    <root>/.locks/         lock files, which only save work
-    <root>/.runs/<id>/     one folder for each live job: entries under construction, and notes for its workers
+    <root>/.locks/         lock files, which prevent duplicate work and are not needed for correctness
+    <root>/.runs/<id>/     one folder for each live job: half-written entries, and files for its workers
 """
 
 import contextlib
@@ -26,7 +26,7 @@ from .usage import Usage, on_disk
 
 WRITE_LOCK_S = 10.0
 _POLL_S = 0.01
-_AFTER_A_TIMEOUT_S = 0.5  # A frozen neighbour may hold many locks.
+_AFTER_A_TIMEOUT_S = 0.5  # The limit on later waits, since a frozen process may hold many locks.
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class NodeCache:
     def __init__(self, root: Path, staging: Path, usage: Usage | None = None) -> None:
         self.root = root
         self._usage = usage
-        self._longest_s = math.inf
+        self._max_wait_s = math.inf
         self._staging = staging
 
     def has(self, name: str) -> bool:
@@ -62,8 +62,8 @@ class NodeCache:
         if not os.path.isdir(folder):
             return None
         try:
-            manifest = _head(folder / MANIFEST, MAX_MANIFEST_BYTES)
-            files = entry_format.verified(name, manifest, lambda file, size: _head(folder / file, size))
+            manifest = _read_bounded(folder / MANIFEST, MAX_MANIFEST_BYTES)
+            files = entry_format.verified(name, manifest, lambda file, size: _read_bounded(folder / file, size))
             return Entry(folder, files, (folder / MANIFEST).stat().st_mtime)
         except OSError as error:
             raise_if_from_signal(error)
@@ -109,11 +109,9 @@ class NodeCache:
             found.sort(key=_modified, reverse=True)
         return [item.name for item in found[:count]]
 
-    @contextlib.contextmanager
-    def write_lock(self, name: str) -> Iterator[None]:
+    def write_lock(self, name: str) -> contextlib.AbstractContextManager[bool]:
         """Held while an entry is fetched or installed, so that a node does either once."""
-        with self._lock(f"{name}.write", WRITE_LOCK_S):
-            yield
+        return self._lock(f"{name}.write", WRITE_LOCK_S)
 
     def try_write_lock(self, name: str) -> contextlib.AbstractContextManager[bool]:
         """Yields `False` at once if another process has the lock."""
@@ -129,11 +127,11 @@ class NodeCache:
         in_time = True
         try:
             try:
-                lock.acquire(timeout=min(timeout_s, self._longest_s), poll_interval=_POLL_S)
+                lock.acquire(timeout=min(timeout_s, self._max_wait_s), poll_interval=_POLL_S)
             except filelock.Timeout:
                 in_time = False
                 if timeout_s:
-                    self._longest_s = _AFTER_A_TIMEOUT_S
+                    self._max_wait_s = _AFTER_A_TIMEOUT_S
             except (OSError, NotImplementedError) as error:
                 # A full disk or a file system without locks costs duplicate work, nothing more.
                 raise_if_from_signal(error)
@@ -148,7 +146,7 @@ def write_files(folder: Path, files: Files) -> None:
         (folder / file).write_bytes(data)
 
 
-def _head(path: Path, size: int) -> bytes:
+def _read_bounded(path: Path, size: int) -> bytes:
     """Reads one byte more than expected, so that a file that has grown is noticed without reading all of it."""
     with path.open("rb") as file:
         return file.read(size + 1)

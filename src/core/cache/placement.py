@@ -64,7 +64,7 @@ def place(wanted: Path, purpose: str, *, private: bool, allow_network: bool = Fa
 
 
 def per_host_folders(wanted: Path, purpose: str) -> dict[Path, Path]:
-    """Folders that only this host uses, for a node that has only network mounts, by the folder that each is in."""
+    """For a node that has only network mounts: maps each base folder to a subfolder that only this host uses."""
     return {base: base / private_name() / f"host-{socket.gethostname()}" / purpose for base in (wanted, user_cache())}
 
 
@@ -74,7 +74,7 @@ def local_folders(purpose: str) -> list[Path]:
 
 
 def local_folder(purpose: str, avoid: Path | None = None) -> Path:
-    """A private, working folder on this node, outside the file system of `avoid` and with room, if that can be."""
+    """A private, working folder on this node, if possible with free space and off the device of `avoid`."""
     bases = [Path(os.path.abspath(base)) for base in local_bases()]
     refusals = []
     for base in sorted(bases, key=lambda base: (_same_device(base, avoid), _free_bytes(base) < MIN_FREE_BYTES)):
@@ -95,14 +95,14 @@ def local_folder(purpose: str, avoid: Path | None = None) -> Path:
 
 
 def local_bases() -> list[str]:
-    """The home folder is included for hardened hosts, which mount every temporary folder noexec."""
+    """Where a cache can move, best first. Home is listed since hardened hosts mount temporary folders noexec."""
     named = (os.environ.get(name) for name in _SCRATCH_VARIABLES)
     home = str(user_cache()) if user_cache().is_absolute() else None
     return list(dict.fromkeys(filter(None, [*named, "/tmp", "/var/tmp", home, SHM])))
 
 
 def user_cache() -> Path:
-    """It still starts with `~` for a user who has neither `HOME` nor a passwd entry."""
+    """The user's cache folder. It still starts with `~` for a user who has neither `HOME` nor a passwd entry."""
     chosen = os.environ.get("XDG_CACHE_HOME")
     return Path(os.path.abspath(chosen) if chosen else os.path.expanduser("~/.cache"))
 
@@ -150,7 +150,7 @@ def probe(folder: Path, *, code: bool) -> str | None:
     """Like `create_and_probe`, but it creates no folder, leaves no file, and writes nothing to a network mount."""
     if _lacks_home(folder):
         return _NO_HOME
-    nearest = _nearest(folder)
+    nearest = _nearest_existing(folder)
     if not os.path.isdir(nearest):
         return f"cannot be created ({nearest} is not a folder)"
     if not network_type(nearest):
@@ -215,14 +215,14 @@ def _lacks_home(path: Path) -> bool:
     return path.parts[:1] == ("~",)
 
 
-def _nearest(path: Path) -> Path:
+def _nearest_existing(path: Path) -> Path:
     return next((each for each in (path, *path.parents) if os.path.lexists(each)), path)
 
 
 def _free_bytes(path: Path) -> int:
     """A file system that states no size, such as ramfs, counts as having enough."""
     try:
-        disk = os.statvfs(_nearest(path))
+        disk = os.statvfs(_nearest_existing(path))
     except OSError:
         return 0
     return disk.f_bavail * disk.f_frsize if disk.f_blocks else SHM_BYTES

@@ -43,7 +43,7 @@ class LockedDir:
 
 
 def create_run_dir(cache_root: Path) -> LockedDir:
-    """A new folder for this job. Those that killed jobs have left are removed."""
+    """A new folder for this job. Also removes the folders left by jobs that were killed."""
     runs = cache_root / ".runs"
     runs.mkdir(parents=True, exist_ok=True)
     for folder in runs.iterdir():

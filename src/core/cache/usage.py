@@ -35,7 +35,7 @@ class Usage:
         self._timeout_s = _LOCK_TIMEOUT_S
 
     def pin(self, name: str, path: Path) -> None:
-        """Protect a name from eviction for as long as the job lives. Call this before reading what it names."""
+        """Protect an item from eviction for as long as the job lives. Call this before reading the item."""
         if name not in self._pinned:
             with suppress(OSError), eviction_lock(self._root, exclusive=False, timeout_s=self._timeout_s) as in_time:
                 if not in_time:  # Its holder may be frozen, and each later name would wait as long.

@@ -36,16 +36,15 @@ class CompileContext:
     ) -> None:
         self.membership, self.stats, self.faults, self.phases = membership, stats, faults, phases
         self.settings = Settings(**worker_env.settings)
-        self.cache_root = root = Path(worker_env.root)
         self.user_manager: Any = user_manager or _import_manager(worker_env.user_value(MANAGER_VARIABLE))
         # A user's own cache is read by stock processes too, which expect whole entries.
         self.keeps_ir = self.settings.keep_ir or self.user_manager is not None or not ir.can_rebuild()
         self.archive = None
         if worker_env.archive:
             self.archive = KernelReader(ArchiveLocation(worker_env, faults, stats), membership.claims)
-        run_dir = worker_env.run_dir
-        parts: dict[str, Any] = {"stats": stats, "faults": faults, "since": worker_env.since}
-        parts |= {"get_claims": membership.claims, "wait_timeout_s": membership.wait_timeout_s}
+        root, run_dir = Path(worker_env.root), worker_env.run_dir
+        common: dict[str, Any] = {"stats": stats, "faults": faults, "since": worker_env.since}
+        common |= {"get_claims": membership.claims, "wait_timeout_s": membership.wait_timeout_s}
         self.cache = SharedCache(
             root,
             run_dir,
@@ -53,15 +52,16 @@ class CompileContext:
             archive=self.archive.read if self.archive else None,
             usage=Usage(root.parent, run_dir),
             has_other_writers=self.user_manager is not None,
-            **parts,
+            **common,
         )
-        self.job_cache = JobOnlyCache(run_dir / "agreements", run_dir, to_send=dict, **parts)
+        self.job_cache = JobOnlyCache(run_dir / "agreements", run_dir, to_send=dict, **common)
         self.pool = CompileThreadPool(membership.compile_threads, stats)
         self.provisional: list[Callable[[], None]] | None = None  # While tuning is deferred: how to undo each choice.
-        self.pruned_configs: dict[tuple[Any, str], Any] = {}  # By tuner and key, from while tuning was deferred.
+        self.pruned_configs: dict[tuple[Any, str], Any] = {}  # By tuner and key: kept from deferred tuning, for reuse.
         self.last_arguments: dict[str, dict[str, str]] = {}  # By kernel, to say what made it compile again.
         self.install_lock = threading.Lock()
-        self.worker_hooks = Patches(quiet=True)  # Only a spawned worker has any. A rank's belong to its activation.
+        # Where a spawned worker records its hooks. A rank's belong to its `Activation`.
+        self.worker_hooks = Patches(quiet=True) if isinstance(membership, WorkerMembership) else None
 
 
 _current: CompileContext | None = None
@@ -83,7 +83,7 @@ def current_context() -> CompileContext | None:
 def sharing_context() -> CompileContext | None:
     """The context, unless torch has taken Triton's cache over. The hooks then behave as stock does."""
     context = current_context()
-    return None if context is None or torch_caches.has_taken_over(str(context.cache_root)) else context
+    return None if context is None or torch_caches.has_taken_over(str(context.cache.root)) else context
 
 
 def user_manager() -> Any:
@@ -93,24 +93,23 @@ def user_manager() -> Any:
 
 
 def set_context(context: CompileContext | None) -> None:
-    """A process that has compiled as a worker, and now activates as a rank, loses a worker's hooks."""
+    """Also undoes the hooks that this process installed as a worker, in case it now activates as a rank."""
     global _current
-    for earlier in filter(None, (_current, *_inherited)):
-        earlier.worker_hooks.undo()
+    for earlier in (_current, *_inherited):
+        if earlier and earlier.worker_hooks:
+            earlier.worker_hooks.undo()
     _current = context
 
 
 def reset_context_after_fork() -> None:
-    """The child starts as a worker. It keeps the parent's context, whose destructors would close the parent's locks."""
+    """The child starts as a worker. The parent's context is kept alive, as its destructors would release its locks."""
     global _current, _lock
     _inherited.append(_current)
     _current, _lock = None, threading.RLock()
 
 
 def _import_manager(path: str | None) -> Any:
-    if not path:
+    if not path or path.startswith(__package__):  # Our own manager is left over from a job that has ended.
         return None
     module, _, name = path.partition(":")
-    if module.startswith("compile_once."):  # Inherited from a job that has ended.
-        return None
     return getattr(importlib.import_module(module), name)

@@ -39,7 +39,7 @@ class CompilerHooks:
         inductor_dir = self._place(INDUCTOR)
         # Set even if the folder stays: torch 2.7 cannot name it for a user who has no passwd entry.
         if str(inductor_dir) != os.environ.get(INDUCTOR_VARIABLE):
-            self._set(self._patches, INDUCTOR_VARIABLE, str(inductor_dir))
+            self._set_variable(self._patches, INDUCTOR_VARIABLE, str(inductor_dir))
             async_compile.forget_cache_folder()
             self._patches.on_undo(async_compile.forget_cache_folder)
         if not versions.triton_installed():
@@ -55,9 +55,9 @@ class CompilerHooks:
                 return
             hooks.undo()
             self.worker_env = None
-        own = lock_numbered_dir(triton_dir)
-        self._patches.on_undo(own.close)
-        self._set(self._patches, CACHE_VARIABLE, str(own.path))
+        rank_dir = lock_numbered_dir(triton_dir)
+        self._patches.on_undo(rank_dir.close)
+        self._set_variable(self._patches, CACHE_VARIABLE, str(rank_dir.path))
 
     def _share_kernels(self, patches: Patches, share_of_cpus: Callable[[], int]) -> None:
         from .autotune import hooks as autotune_hooks
@@ -72,14 +72,13 @@ class CompilerHooks:
         patches.on_undo(run_dir.remove)
         triton_hooks.install(patches)
         self.user_manager = triton_hooks.select_manager(patches)
-        self._set(patches, CACHE_VARIABLE, str(root))
-        self._set(patches, MANAGER_VARIABLE, cache_manager.PATH)
+        self._set_variable(patches, CACHE_VARIABLE, str(root))
+        self._set_variable(patches, MANAGER_VARIABLE, cache_manager.PATH)
         self._variables |= async_compile.WorkerPools(patches, self._faults, share_of_cpus).variables
         settings = dataclasses.asdict(self._settings)
         archive = archive_of(self._settings, self.placements.values())
-        self.worker_env = WorkerEnv(
-            settings, root.name, str(root), str(run_dir.path), time.time(), self._variables, archive
-        )
+        since = time.time()
+        self.worker_env = WorkerEnv(settings, root.name, str(root), str(run_dir.path), since, self._variables, archive)
         patches.variable(VARIABLE, str(self.worker_env))
         bundles.install(patches)
         inductor_autotune.install(patches)
@@ -110,7 +109,7 @@ class CompilerHooks:
             )
         return found.folder
 
-    def _set(self, patches: Patches, variable: str, value: str) -> None:
+    def _set_variable(self, patches: Patches, variable: str, value: str) -> None:
         self._variables[variable] = (value, os.environ.get(variable))
         patches.variable(variable, value)
 

@@ -1,4 +1,4 @@
-"""Where Triton's and Inductor's caches are wanted, and where they may be instead. Jobs and commands both ask here."""
+"""The preferred and the fallback folders of Triton's and Inductor's caches, for both jobs and the command line."""
 
 import getpass
 import os
@@ -47,9 +47,9 @@ def triton_cache_dir() -> Path:
     chosen = (knobs.cache.dir if knobs else os.environ.get(CACHE_VARIABLE, "")).strip()
     home = os.environ.get("TRITON_HOME") or os.path.expanduser("~")
     folder = chosen or os.path.join(home, ".triton", "cache")
-    # Made absolute, it would put a folder named `~` among the user's files.
-    is_homeless = folder.startswith("~/") and os.path.expanduser("~") == "~"
-    return Path(folder if is_homeless else os.path.abspath(folder))
+    # With no home folder, `abspath` would put a folder named `~` in the working directory.
+    has_no_home = folder.startswith("~/") and os.path.expanduser("~") == "~"
+    return Path(folder if has_no_home else os.path.abspath(folder))
 
 
 def inductor_cache_dir() -> Path:

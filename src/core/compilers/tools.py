@@ -1,7 +1,6 @@
-"""Which outside tools the installed Triton uses."""
+"""Finds and checks the tools that the installed Triton needs: the C compiler, Python's headers, libcuda and ptxas."""
 
 import os
-from typing import Any
 
 import torch
 
@@ -28,15 +27,11 @@ def check_ptxas(arch: int | None) -> Finding:
 
 def ptxas_path(arch: int | None) -> str | None:
     for module in triton_modules():
-        if find := vars(module).get("get_ptxas") or vars(module).get("path_to_ptxas"):
-            with suppress(RuntimeError, OSError):  # Triton found none.
-                return _path_of(find, arch or 80)
-        elif find := vars(module).get("_path_to_binary"):  # Triton 3.0 to 3.2.
-            with suppress(RuntimeError, OSError):
+        with suppress(RuntimeError, OSError):  # Triton found none.
+            if find := vars(module).get("get_ptxas") or vars(module).get("path_to_ptxas"):
+                takes_arch = getattr(find, "__wrapped__", find).__code__.co_argcount
+                tool = find(arch or 80) if takes_arch else find()
+                return str(getattr(tool, "path", None) or tool[0])
+            if find := vars(module).get("_path_to_binary"):  # Triton 3.0 to 3.2.
                 return str(find("ptxas")[0])
     return None
-
-
-def _path_of(find: Any, arch: int) -> str:
-    tool = find(arch) if getattr(find, "__wrapped__", find).__code__.co_argcount else find()
-    return str(getattr(tool, "path", None) or tool[0])

@@ -19,7 +19,7 @@ _PRECOMPILE_MARK = ".runtime_cache_bundle"
 
 def install(patches: Patches, user_manager: Callable[[], type | None]) -> None:
     def hiding_our_manager(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """torch refuses any manager but Triton's own. Ours hands over to that one in torch's folders anyway."""
+        """torch refuses any manager but Triton's own. In torch's folders ours delegates to that one anyway."""
         with Patches() as temporary:
             manager = user_manager() or sys.modules["triton.runtime.cache"].FileCacheManager
             overrides = vars(sys.modules["triton.knobs"].cache)
@@ -32,7 +32,7 @@ def install(patches: Patches, user_manager: Callable[[], type | None]) -> None:
 
 
 def has_taken_over(our_folder: str) -> bool:
-    """Also true while `triton.knobs.cache.dir` is set, which is how a program asks Triton for another cache."""
+    """Whether torch has moved Triton's cache, or the program has by setting `triton.knobs.cache.dir`."""
     knobs = sys.modules.get("triton.knobs")
     if chosen := vars(knobs.cache).get("dir") if knobs else None:
         return bool(chosen != our_folder)
@@ -45,5 +45,5 @@ def has_taken_over(our_folder: str) -> bool:
 def is_fresh() -> bool:
     """Inside `fresh_cache()` Inductor's folder is a new temporary one, with Triton's in it."""
     parent, name = os.path.split(os.environ.get(CACHE_VARIABLE, ""))
-    is_in_inductors = name == "triton" and parent == os.environ.get(INDUCTOR_VARIABLE)
-    return is_in_inductors and bool(re.fullmatch(r"tmp\w{8}", os.path.basename(parent)))
+    is_in_inductor_dir = name == "triton" and parent == os.environ.get(INDUCTOR_VARIABLE)
+    return is_in_inductor_dir and bool(re.fullmatch(r"tmp\w{8}", os.path.basename(parent)))

@@ -8,7 +8,7 @@ from .failure import Failure, Stage
 
 _MAX_PROGRAMS = (2**31 - 1, 65_535, 65_535)
 _ALWAYS_GRANTED_BYTES = 48 << 10  # More shared memory than this has to be asked of the driver.
-_SMALLER = "Lower its block sizes or num_stages, or let job.choose() fall back to another implementation."
+_SHRINK_CURE = "Lower its block sizes or num_stages, or let job.choose() fall back to another implementation."
 _STICKY_ERRORS = (
     "illegal memory access|illegal instruction|misaligned address|device-side assert|unspecified launch failure|"
     "hardware stack error|invalid program counter|uncorrectable ECC error|launch timed out"
@@ -29,8 +29,8 @@ CONTEXT_LOST = Cause(
 
 BY_TEXT = {
     _STICKY_ERRORS: CONTEXT_LOST,
-    "out of resource: shared memory": Cause("the kernel needs more shared memory than this GPU has", _SMALLER),
-    "out of resource: tensor memory": Cause("the kernel needs more tensor memory than this GPU has", _SMALLER),
+    "out of resource: shared memory": Cause("the kernel needs more shared memory than this GPU has", _SHRINK_CURE),
+    "out of resource: tensor memory": Cause("the kernel needs more tensor memory than this GPU has", _SHRINK_CURE),
     "out of resource: threads|too many resources requested": Cause(
         "the kernel's threads need more registers than a block has", "Lower num_warps, or its block sizes."
     ),
@@ -64,7 +64,7 @@ BY_TEXT = {
     ),
 }
 
-_UNKNOWN = {
+_BY_STAGE = {
     Stage.COMPILE: Cause(
         "the kernel's source does not compile with these arguments",
         "Correct what the error points at. If the kernel works elsewhere, compare the versions of Triton.",
@@ -88,16 +88,14 @@ def cause_of(failure: Failure) -> Cause:
     for tool in failure.broken_tools:
         return Cause(tool.text, tool.cure)
     by_text = (cause for pattern, cause in BY_TEXT.items() if re.search(pattern, failure.message))
-    return _excess(failure) or next(by_text, None) or _refusal(failure) or _UNKNOWN.get(failure.stage, _NO_CLUE)
+    return _over_limit(failure) or next(by_text, None) or _bad_launch(failure) or _BY_STAGE.get(failure.stage, _NO_CLUE)
 
 
-def _excess(failure: Failure) -> Cause | None:
+def _over_limit(failure: Failure) -> Cause | None:
     needs, has = failure.needs, failure.has
     if needs.shared_bytes and has.shared_bytes and needs.shared_bytes > has.shared_bytes:
-        amounts = (
-            f"{format_size(needs.shared_bytes)} of shared memory, and this GPU has {format_size(has.shared_bytes)}"
-        )
-        return Cause(f"the kernel needs {amounts}", _SMALLER)
+        needed, limit = format_size(needs.shared_bytes), format_size(has.shared_bytes)
+        return Cause(f"the kernel needs {needed} of shared memory, and this GPU has {limit}", _SHRINK_CURE)
     if needs.threads and has.threads and needs.threads > has.threads:
         amounts = f"{needs.threads} threads a block, and this GPU allows it {has.threads}"
         return Cause(f"the kernel needs {amounts}", "Lower num_warps.")
@@ -107,7 +105,7 @@ def _excess(failure: Failure) -> Cause | None:
     return None
 
 
-def _refusal(failure: Failure) -> Cause | None:
+def _bad_launch(failure: Failure) -> Cause | None:
     """The driver answers "invalid argument" to every launch that it refuses, so the reason has to be worked out."""
     if not re.search("invalid argument|invalid configuration", failure.message):
         return None
@@ -116,6 +114,6 @@ def _refusal(failure: Failure) -> Cause | None:
             cure = "Put the largest dimension on axis 0, or split the batch."
             return Cause(f"the grid has {programs} programs on axis {axis}, where CUDA allows 0 to {limit}", cure)
     if (shared := failure.needs.shared_bytes or 0) > _ALWAYS_GRANTED_BYTES:
-        return Cause(f"the driver refused the kernel's {format_size(shared)} of shared memory", _SMALLER)
+        return Cause(f"the driver refused the kernel's {format_size(shared)} of shared memory", _SHRINK_CURE)
     cure = "Lower num_warps, num_ctas or the block sizes, or let job.choose() fall back to another implementation."
     return Cause("the driver refused the size of the kernel's blocks or clusters, or one of its arguments", cure)

@@ -1,4 +1,4 @@
-"""What is known of a kernel that failed, in no compiler's terms."""
+"""What is known of a kernel that failed, without any of Triton's or Inductor's types."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class Stage(Enum):
 
 @dataclass(frozen=True)
 class Resources:
-    """What a kernel needs, or what a GPU has. `None` is not known."""
+    """What a kernel needs, or what a GPU has. `None` means unknown."""
 
     shared_bytes: int | None = None
     threads: int | None = None
@@ -28,7 +28,7 @@ class Resources:
 
 @dataclass(frozen=True)
 class Failure:
-    """One failure of one kernel."""
+    """The facts from which `causes.cause_of` works out why a kernel failed."""
 
     stage: Stage
     message: str

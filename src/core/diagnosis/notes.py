@@ -51,7 +51,7 @@ def block(title: str, lines: Sequence[str]) -> str:
 
 
 def add(error: BaseException, note: str) -> None:
-    """As `add_note`, which Python 3.10 lacks."""
+    """The same as `BaseException.add_note`, which Python 3.10 lacks."""
     vars(error).setdefault("__notes__", []).append(note)
 
 

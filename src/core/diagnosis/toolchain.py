@@ -30,8 +30,8 @@ def c_compiler() -> Finding:
         (source := Path(folder, "probe.c")).write_text("#include <stdlib.h>\nvoid *probe(void) { return malloc(1); }\n")
         code, output = _run(path, str(source), "-shared", "-fPIC", "-o", str(source.with_suffix(".so")))
     if code:
-        said = next((line for line in output.splitlines() if "error" in line), output.strip() or f"exit code {code}")
-        return problem(topic, f"the C compiler {path} cannot build a library ({said})", _INSTALL_COMPILER)
+        reason = next((line for line in output.splitlines() if "error" in line), output.strip() or f"exit code {code}")
+        return problem(topic, f"the C compiler {path} cannot build a library ({reason})", _INSTALL_COMPILER)
     return ok(topic, path)
 
 
@@ -71,7 +71,7 @@ def ptxas(path: str | None, variable: str, arch: int | None) -> Finding:
     """`variable` is the one that replaces the `ptxas` which Triton uses for this architecture."""
     if not path or not (release := ptxas_release(path)):
         return problem("ptxas", "Triton finds no ptxas that runs", f"Reinstall Triton, or set {variable} to a ptxas.")
-    known = {int(number) for number in re.findall(r"'sm_(\d+)", _asked(path, "--help"))}
+    known = {int(number) for number in re.findall(r"'sm_(\d+)", _output_of(path, "--help"))}
     if not (arch and known) or arch in known:
         return ok("ptxas", f"{path}, of CUDA {release}")
     if arch < min(known):
@@ -82,12 +82,12 @@ def ptxas(path: str | None, variable: str, arch: int | None) -> Finding:
 
 
 def ptxas_release(path: str) -> str | None:
-    found = re.search(r"release (\d+\.\d+)", _asked(path, "--version"))
+    found = re.search(r"release (\d+\.\d+)", _output_of(path, "--version"))
     return found.group(1) if found else None
 
 
 @functools.cache
-def _asked(tool: str, option: str) -> str:
+def _output_of(tool: str, option: str) -> str:
     return _run(tool, option)[1]
 
 

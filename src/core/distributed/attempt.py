@@ -9,12 +9,12 @@ import uuid
 
 from .store import RankInfo, StoreConnection
 
-_SIGNATURE = uuid.uuid4().hex
+_PROCESS_TOKEN = uuid.uuid4().hex
 
 
 def current_attempt(store: StoreConnection, rank_info: RankInfo) -> int:
     """The attempt's number. A process that asks again gets the same one, unless its group has shrunk."""
-    me = f"{_SIGNATURE}-{os.getpid()}-{rank_info.world_size}"
+    me = f"{_PROCESS_TOKEN}-{os.getpid()}-{rank_info.world_size}"
     attempt = int(store.compare_set("attempt", "", "0"))
     while store.compare_set(f"{attempt}/signature/{rank_info.rank}", "", me) != me:
         attempt = int(store.compare_set("attempt", str(attempt), str(attempt + 1)))

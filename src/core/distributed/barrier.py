@@ -12,7 +12,7 @@ from .attempt import current_attempt
 from .store import StoreClient, StoreConnection
 from .waiting import FINISHED, WaitForRanks
 
-ABSENT_TIMEOUT_S = 5.0
+ABSENT_TIMEOUT_S = 5.0  # How long to wait for ranks that have not entered, once all the others have left.
 _ALL_LEFT = "ok"
 
 
@@ -25,7 +25,7 @@ class Barrier(WaitForRanks[str]):
         self._client = client
         self._name = name
         self._rank, self._world_size = client.rank, client.world_size
-        self._base, self._number = "", 0
+        self._base, self._round = "", 0
         self._has_left = False
         self._entered = client.submit(self._enter)
 
@@ -39,19 +39,19 @@ class Barrier(WaitForRanks[str]):
         self._client.submit(self._mark_left)
 
     def leave(self, timeout_s: float) -> str | None:
-        """Wait for the other ranks. Returns what went wrong, unless all of them came."""
+        """Wait for the other ranks. Returns what went wrong, or `None` if all of them came."""
         self._client.result(self._entered)
         self._client.call(self._mark_left)
         result = self._wait(self._world_size, timeout_s, ABSENT_TIMEOUT_S + self._client.poll_interval_s)
         return None if result == _ALL_LEFT else result
 
     def _key(self, part: str, rounds_ago: int = 0) -> str:
-        return f"{self._base}/{self._number - rounds_ago}/{part}"
+        return f"{self._base}/{self._round - rounds_ago}/{part}"
 
     def _enter(self, store: StoreConnection) -> None:
         name = quote(self._name, safe="", errors="replace")
         self._base = f"{current_attempt(store, self._client.rank_info)}/barrier/{name}"
-        self._number = int(store.compare_set(f"{self._base}/round", "", "0"))
+        self._round = int(store.compare_set(f"{self._base}/round", "", "0"))
         self._mark(store, "entered", 1)
 
     def _mark_left(self, store: StoreConnection) -> None:
@@ -59,12 +59,12 @@ class Barrier(WaitForRanks[str]):
             self._has_left = True
             self._mark(store, "left", FINISHED)
 
-    def _mark(self, store: StoreConnection, group: str, amount: int) -> None:
-        store.append(self._key(group), f"{self._rank} ")
+    def _mark(self, store: StoreConnection, part: str, amount: int) -> None:
+        store.append(self._key(part), f"{self._rank} ")
         store.add(self._key("count"), amount)
 
     def _poll(self, store: StoreConnection) -> tuple[str | None, int]:
-        if int(store.peek(f"{self._base}/round")) != self._number:
+        if int(store.peek(f"{self._base}/round")) != self._round:
             return store.peek(self._key("verdict")) or f"rank {self._rank} left long after the others", 0
         return None, store.add(self._key("count"), 0)
 
@@ -73,8 +73,8 @@ class Barrier(WaitForRanks[str]):
 
     def _decide(self, store: StoreConnection, result: str) -> str:
         result = store.compare_set(self._key("verdict"), "", result)
-        store.compare_set(f"{self._base}/round", str(self._number), str(self._number + 1))
-        if self._number >= 2 and store.add(self._key("tidied"), 1) == 1:
+        store.compare_set(f"{self._base}/round", str(self._round), str(self._round + 1))
+        if self._round >= 2 and store.add(self._key("tidied"), 1) == 1:
             for part in ("entered", "left", "count", "verdict", "notice", "tidied"):
                 store.delete(self._key(part, rounds_ago=2))
         return result

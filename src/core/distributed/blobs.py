@@ -1,17 +1,12 @@
 """Payloads in the store, in chunks. A `tag` keeps two uploads of the same bytes apart, so that one can be removed."""
 
-import hashlib
-
 from ..errors import DamagedEntryError
+from ..utils.files import digest_of
 from .store import StoreClient, StoreConnection
 
 # A value over 8 MiB kills the connection, and so does a write of 65,536 bytes on torch 2.7.
 CHUNK_BYTES = 60_000
 MAX_BYTES = 260 << 20
-
-
-def digest_of(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
 
 
 def upload(client: StoreClient, data: bytes, tag: str = "") -> None:

@@ -13,7 +13,6 @@ from ..utils.signals import suppress
 from . import launcher
 from .store import RankInfo
 
-_C10D = "torch.distributed.distributed_c10d"
 _GLOO_STRETCHES_SINCE = "2.9"  # torch compares its version as a version, not as text.
 
 
@@ -73,7 +72,7 @@ class _Stretch(NamedTuple):
 
 
 class CollectiveTimeouts:
-    """Stretches the timeouts of collectives while kernels compile.
+    """Raises ("stretches") the timeouts of collectives while kernels compile, and restores them afterwards.
 
     It holds no reference to a group, which would keep a destroyed one's store, and its port, in use.
     """
@@ -170,11 +169,10 @@ def _of_backend(key: str, backend: Any) -> _Timeout | None:
     is_wrapped = inner is not backend
     # Older gloo accepts the call and reads the value back, but goes on using the old one.
     is_old_gloo = "Gloo" in type(inner).__name__ and torch.__version__ < _GLOO_STRETCHES_SINCE
-    # `dist.set_timeout` calls the first on all backends of a group, which could not then get different values back.
+    # Not `dist.set_timeout`: it sets all backends of a group alike, so their own values could not be restored.
     write = getattr(inner, "set_timeout", None) or getattr(inner, "_set_default_timeout", None)
-    timeout = _Timeout(
-        key, lambda: inner.options._timeout.total_seconds(), None if is_wrapped or is_old_gloo else write, inner
-    )
+    write = None if is_wrapped or is_old_gloo else write
+    timeout = _Timeout(key, lambda: inner.options._timeout.total_seconds(), write, inner)
     try:
         timeout.read()
     except (AttributeError, RuntimeError):
@@ -193,5 +191,5 @@ def _default_store(c10d: Any) -> Any:
 
 
 def _initialised() -> Any:
-    c10d = sys.modules.get(_C10D)
+    c10d = sys.modules.get("torch.distributed.distributed_c10d")
     return c10d if c10d and c10d.is_initialized() else None

@@ -115,7 +115,7 @@ class StoreClient:
         self.rank, self.world_size = rank_info.rank, rank_info.world_size
         self.is_large_job = self.world_size > LARGE_JOB
         self.timeout_s = timeout_s
-        self.lost: str | None = None
+        self.lost: str | None = None  # Why the store is lost. It completes "The job's store at host:port ...".
         self._calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="compile-once-store", daemon=True)
         self._thread.start()
@@ -163,7 +163,7 @@ class StoreClient:
         return min(self.world_size / POLLS_PER_S, self.timeout_s / 4)
 
     def polls(self, wake: Callable[[], bool] = lambda: False) -> Iterator[float]:
-        """Like `polls()`, but slower in a larger job, so that the store's load stays flat. `wake` ends a pause."""
+        """The module's `polls()`, slowed with the job's size to keep the store's load flat. `wake` ends a pause."""
         poll_interval_s = self.poll_interval_s if self.rank else 0.0
         for now in polls():
             yield now

@@ -26,8 +26,8 @@ class Voter:
     faults: Faults
     rank: int
     client: StoreClient | None = None
-    timeout_s: float = 0.0
-    absent_timeout_s: float = 0.0
+    timeout_s: float = 0.0  # For ranks that have entered the vote.
+    absent_timeout_s: float = 0.0  # For ranks that have not.
 
     def check_ranks(self, ranks: object) -> None:
         """Refuse a `ranks=` that is not a set of this job's ranks with this one among them."""
@@ -42,13 +42,13 @@ class Voter:
 
 @dataclass(frozen=True)
 class VoteResult:
-    """The result of a vote. Its fields are a format in the store."""
+    """What the ranks decided. It is stored as JSON, so the names of the fields must not change."""
 
     against: str = ""  # The ranks on which it failed, in words.
     first: int = -1  # The first of them to say so, whose error is `reason`.
     reason: str = ""
-    missing: str = ""
-    is_fatal: bool = False
+    missing: str = ""  # The ranks that did not vote in time, in words.
+    is_fatal: bool = False  # A rank called `abort`.
 
 
 class Vote(WaitForRanks[VoteResult]):
@@ -85,16 +85,16 @@ class Vote(WaitForRanks[VoteResult]):
         return self._wait(len(self._ranks), timeout_s, absent_timeout_s)
 
     def _conclude(self, store: StoreConnection, all_finished: bool) -> VoteResult:
-        return self._decide(store, self._count(store))
+        return self._decide(store, self._read_votes(store))
 
     def _poll(self, store: StoreConnection) -> tuple[VoteResult | None, int]:
         text = store.peek(f"{self._key}/result")
         return VoteResult(**json.loads(text)) if text else None, store.add(f"{self._key}/count", 0)
 
-    def _ranks_in(self, store: StoreConnection, group: str) -> set[int]:
-        return set(map(int, store.peek(f"{self._key}/{group}").split()))
+    def _ranks_in(self, store: StoreConnection, part: str) -> set[int]:
+        return set(map(int, store.peek(f"{self._key}/{part}").split()))
 
-    def _count(self, store: StoreConnection) -> VoteResult:
+    def _read_votes(self, store: StoreConnection) -> VoteResult:
         # Read in the reverse order of writing, so that a rank is never seen to have voted before its error is.
         missing = format_ranks(self._ranks - self._ranks_in(store, "voted"))
         if against := self._ranks_in(store, "against"):
@@ -106,7 +106,7 @@ class Vote(WaitForRanks[VoteResult]):
         return VoteResult(**json.loads(store.compare_set(f"{self._key}/result", "", json.dumps(asdict(result)))))
 
     def _log_wait(self, store: StoreConnection) -> None:
-        if store.add(f"{self._key}/notice", 1) == 1 and (missing := self._count(store).missing):
+        if store.add(f"{self._key}/notice", 1) == 1 and (missing := self._read_votes(store).missing):
             log.info("rank %d is waiting for %s to try %s", self._rank, missing, self._label)
 
 

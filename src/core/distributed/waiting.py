@@ -27,7 +27,7 @@ class WaitForRanks(ABC, Generic[_T]):
     @abstractmethod
     def _log_wait(self, store: StoreConnection) -> None: ...
 
-    def _wait(self, ranks: int, timeout_s: float, absent_timeout_s: float) -> _T:
+    def _wait(self, expected: int, timeout_s: float, absent_timeout_s: float) -> _T:
         """Waits `timeout_s` for ranks that entered, and `absent_timeout_s` after the last change for the others."""
         started = changed = time.monotonic()
         seen, has_logged, polls = None, False, self._client.polls()
@@ -40,8 +40,8 @@ class WaitForRanks(ABC, Generic[_T]):
             if counter != seen:
                 seen, changed = counter, now
             is_overdue = now - started > timeout_s or (finished >= entered and now - changed > absent_timeout_s)
-            if finished >= ranks or is_overdue:
-                return self._client.call(self._conclude, finished >= ranks)
+            if finished >= expected or is_overdue:
+                return self._client.call(self._conclude, finished >= expected)
             if now - started > NOTICE_S and not has_logged and (self._logs_absent_ranks or finished < entered):
                 has_logged = True
                 self._client.call(self._log_wait)

@@ -19,7 +19,7 @@ _RERUN = "Check the node with nvidia-smi and dmesg. If it is only slow, raise --
 
 
 def check_node(settings: Settings, rank: int, timeout_s: float) -> NodeReport:
-    findings = [*_check_triton()]
+    findings = [_check_triton()]
     has_triton = versions.triton_installed() and findings[0].level is not Level.PROBLEM
     gpu_info = _in_child(hardware.query_gpus, timeout_s)
     if isinstance(gpu_info, str):
@@ -32,33 +32,33 @@ def check_node(settings: Settings, rank: int, timeout_s: float) -> NodeReport:
     if has_triton:
         findings += _check_tools(gpu_info, facts)
     findings += _check_patches(timeout_s)
-    caches, usable = folders.check_caches(settings, with_triton=has_triton)
+    caches, triton_dir = folders.check_caches(settings, with_triton=has_triton)
     findings += [*caches, *folders.check_other_caches(), *folders.check_shared_memory()]
-    if has_triton and usable:
+    if has_triton and triton_dir:
         from . import trial_kernel
 
-        outcome = _in_child(lambda: trial_kernel.run(usable, gpu_info.own_index()), timeout_s)
-        findings.append(
-            problem(trial_kernel.TOPIC, f"a kernel {outcome}", _RERUN) if isinstance(outcome, str) else outcome
-        )
+        outcome = _in_child(lambda: trial_kernel.run(triton_dir, gpu_info.own_index()), timeout_s)
+        if isinstance(outcome, str):
+            outcome = problem(trial_kernel.TOPIC, f"a kernel {outcome}", _RERUN)
+        findings.append(outcome)
     return NodeReport(rank, socket.gethostname(), facts, findings)
 
 
-def _check_triton() -> list[Finding]:
+def _check_triton() -> Finding:
     if not versions.triton_installed():
         cure = "Install the Triton that your torch asks for. torch's CUDA and ROCm builds bring it."
-        return [warning("Triton", "it is not installed, so there are no kernels to share", cure)]
+        return warning("Triton", "it is not installed, so there are no kernels to share", cure)
     try:
         reason = versions.why_unsupported()
     except Exception as error:
-        return [problem("Triton", f"it cannot be imported ({describe(error)})", "Reinstall it.")]
+        return problem("Triton", f"it cannot be imported ({describe(error)})", "Reinstall it.")
     if reason:
-        return [warning("Triton", f"{reason}, so each rank compiles for itself", "Use one of the tested versions.")]
+        return warning("Triton", f"{reason}, so each rank compiles for itself", "Use one of the tested versions.")
     cure = "Activate compile-once before the first kernel, which guards every fork, or start workers with spawn."
     if versions.triton_version() < (3, 6):
         when = "any compile" if versions.triton_version() < (3, 2) else "a failed compile"
-        return [warning("fork", f"with this Triton, a worker that is forked after {when} can crash or hang", cure)]
-    return [ok("fork", "this Triton has no known fork hazard")]
+        return warning("fork", f"with this Triton, a worker that is forked after {when} can crash or hang", cure)
+    return ok("fork", "this Triton has no known fork hazard")
 
 
 def _check_patches(timeout_s: float) -> list[Finding]:
@@ -71,16 +71,15 @@ def _check_patches(timeout_s: float) -> list[Finding]:
     missing = _in_child(find_missing, timeout_s)
     if isinstance(missing, str):
         return [warning("patches", f"importing what is patched {missing}", "Reinstall the package that failed.")]
-    return [warning("patches", text, patch_targets.CURE) for text in missing] or [
-        ok("patches", "the installed versions have all that compile-once patches")
-    ]
+    findings = [warning("patches", text, patch_targets.CURE) for text in missing]
+    return findings or [ok("patches", "the installed versions have all that compile-once patches")]
 
 
 def _check_tools(gpu_info: hardware.GpuInfo, facts: dict[str, str]) -> list[Finding]:
     from ..compilers import tools
 
     findings = tools.for_launchers()
-    if not gpu_info.has_hardware:  # A container is given libcuda along with its GPU.
+    if not gpu_info.has_hardware:  # A container gets libcuda only with a GPU, so its absence is just a warning.
         findings = [
             warning(each.topic, each.text, each.cure) if each.topic == "libcuda" and each.cure else each
             for each in findings
@@ -97,24 +96,24 @@ def _check_tools(gpu_info: hardware.GpuInfo, facts: dict[str, str]) -> list[Find
 def _in_child(action: Callable[[], _T], timeout_s: float) -> _T | str:
     """Returns the action's result, or a phrase that says how it failed."""
     forks = multiprocessing.get_context("fork")
-    ours, theirs = forks.Pipe(duplex=False)
+    reader, writer = forks.Pipe(duplex=False)
 
     def work() -> None:
         try:
-            theirs.send(action())
+            writer.send(action())
         except Exception as error:
-            theirs.send(f"failed with {describe(error)}")
+            writer.send(f"failed with {describe(error)}")
 
     child = forks.Process(target=work, daemon=True)
     child.start()
-    theirs.close()
+    writer.close()
     try:
-        result: _T | str = ours.recv() if ours.poll(timeout_s) else f"did not end in {timeout_s:g} s"
+        result: _T | str = reader.recv() if reader.poll(timeout_s) else f"did not end in {timeout_s:g} s"
     except EOFError:
         child.join(timeout_s)
         result = f"crashed its process, with exit code {child.exitcode}"
     finally:
-        ours.close()
+        reader.close()
         child.kill()
         child.join(1)  # One that is stuck inside the driver cannot be killed.
     return result

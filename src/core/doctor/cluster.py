@@ -18,7 +18,7 @@ from ..exchange.session import LEAVE_WAIT_S
 from ..utils.log import describe
 from ..utils.text import format_ranks
 
-Conclude = Callable[[list[NodeReport], list[Finding]], bool]
+Conclude = Callable[[list[NodeReport], list[Finding]], bool]  # Prints the findings, and returns whether all is well.
 _TOPIC = "nodes"
 _REACH = "Check that each node can reach MASTER_ADDR on MASTER_PORT, or pass --alone."
 
@@ -46,7 +46,7 @@ def compare_nodes(rank_info: RankInfo, own: NodeReport, timeout_s: float, conclu
                 sys.stdout.flush()
                 client.set(f"{base}/answer", str(answer))
                 _wait_for(client, f"{base}/present", lambda count: int(count) <= 1, LEAVE_WAIT_S)
-        del server
+        del server  # Rank 0 had to keep it alive until here.
     except StoreLostError as error:
         if answer is None:
             return conclude([own], [problem(_TOPIC, f"rank {rank_info.rank} cannot meet the others: {error}", _REACH)])
@@ -62,7 +62,7 @@ def _differences(reports: Sequence[NodeReport], world_size: int) -> list[Finding
         for report in reports:
             by_value[report.facts.get(fact, "none")].append(report)
         if len(by_value) > 1:
-            values = "; ".join(f"{value} on {format_hosts(ranks)}" for value, ranks in by_value.items())
+            values = "; ".join(f"{value} on {format_hosts(same)}" for value, same in by_value.items())
             cure = "Use one image and one kind of node. Nodes that differ share only the kernels that suit both."
             findings.append(warning(_TOPIC, f"they differ in {fact}: {values}", cure))
     return findings or [ok(_TOPIC, f"all {world_size} ranks, on {format_hosts(reports)}, have the same stack")]
@@ -76,10 +76,9 @@ def format_hosts(reports: Sequence[NodeReport], limit: int = 4) -> str:
 def _host_store(rank_info: RankInfo, timeout_s: float) -> object:
     from torch._C._distributed_c10d import TCPStore
 
+    timeout = timedelta(seconds=timeout_s)
     try:
-        return TCPStore(
-            rank_info.host, rank_info.port, None, True, timedelta(seconds=timeout_s), wait_for_workers=False
-        )
+        return TCPStore(rank_info.host, rank_info.port, None, True, timeout, wait_for_workers=False)
     except RuntimeError as error:
         raise StoreLostError(f"Port {rank_info.port} cannot be served ({describe(error)})") from None
 

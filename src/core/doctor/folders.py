@@ -72,7 +72,6 @@ def _check_place(topic: str, found: placement.Placement) -> Finding:
     if placement.network_type(found.folder):
         return warning(topic, f"{where}: nodes that share a live cache can fail with ESTALE", _SET_CACHE_DIR)
     if disk.total and disk.free < placement.MIN_FREE_BYTES:
-        return warning(
-            topic, f"{where}, which one model's kernels can fill", "Make room, or set COMPILE_ONCE_CACHE_DIR."
-        )
+        cure = "Make room, or set COMPILE_ONCE_CACHE_DIR."
+        return warning(topic, f"{where}, which one model's kernels can fill", cure)
     return ok(topic, where)

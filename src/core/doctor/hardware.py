@@ -19,7 +19,7 @@ _DEVICE_FILES = ("/dev/nvidia[0-9]*", "/dev/kfd")
 
 @dataclass(frozen=True)
 class Gpu:
-    """One GPU."""
+    """A GPU's properties, as torch reports them. `memory` is in bytes."""
 
     name: str
     arch: int | str  # 90 for sm_90, or AMD's name for it.
@@ -33,7 +33,7 @@ class GpuInfo:
     gpus: Sequence[Gpu] = ()
     torch_archs: Sequence[str] = ()
     has_device_files: bool = False
-    complaint: str = ""
+    complaint: str = ""  # torch's warning, if it could not start CUDA.
 
     @property
     def has_hardware(self) -> bool:
@@ -48,7 +48,7 @@ class GpuInfo:
 
 
 def query_gpus() -> GpuInfo:
-    """Starts CUDA, after which the process cannot use it in a fork."""
+    """Initialises CUDA, so children that are forked afterwards cannot use it."""
     import torch
 
     has_files = any(map(glob.glob, _DEVICE_FILES)) or os.path.exists("/usr/lib/wsl/lib/libcuda.so.1")
@@ -72,16 +72,16 @@ def check(info: GpuInfo) -> list[Finding]:
     return findings
 
 
-def check_toolkits(torchs: str, ptxas: str, drivers: str | None, info: GpuInfo) -> list[Finding]:
+def check_toolkits(torch_cuda: str, ptxas: str, driver_cuda: str | None, info: GpuInfo) -> list[Finding]:
     """A binary runs on any driver of its CUDA's major version, or of a later one."""
-    if not (drivers and info.has_hardware):
+    if not (driver_cuda and info.has_hardware):
         return []
     findings = []
-    for owner, cuda in {"torch": torchs, "Triton's ptxas": ptxas}.items():
-        if cuda != "none" and int(cuda.partition(".")[0]) > int(drivers.partition(".")[0]):
-            cure = f"Upgrade the driver, or install a build of torch for CUDA {drivers} or older."
-            findings.append(problem("driver", f"it supports CUDA {drivers}, but {owner} is of CUDA {cuda}", cure))
-    return findings or [ok("driver", f"it supports CUDA {drivers}, which covers torch and ptxas")]
+    for owner, cuda in {"torch": torch_cuda, "Triton's ptxas": ptxas}.items():
+        if cuda != "none" and int(cuda.partition(".")[0]) > int(driver_cuda.partition(".")[0]):
+            cure = f"Upgrade the driver, or install a build of torch for CUDA {driver_cuda} or older."
+            findings.append(problem("driver", f"it supports CUDA {driver_cuda}, but {owner} is of CUDA {cuda}", cure))
+    return findings or [ok("driver", f"it supports CUDA {driver_cuda}, which covers torch and ptxas")]
 
 
 def _check_gpu(gpu: Gpu, torch_archs: Sequence[str]) -> Finding:

@@ -1,4 +1,4 @@
-"""Compiles and launches one small kernel, as a job would. It changes the process, so it is for a child."""
+"""Compiles and launches one small kernel, as a job would. It starts CUDA and sets variables: run it in a child."""
 
 import contextlib
 import os
@@ -39,9 +39,8 @@ def run(cache: Path, gpu: int | None) -> Finding:
             if not (failure := frames.read(error)):
                 raise
             cause = causes.cause_of(failure)
-            return problem(
-                TOPIC, f"a kernel failed to {failure.stage.value} ({describe(error)}): {cause.text}", cause.cure
-            )
+            text = f"a kernel failed to {failure.stage.value} ({describe(error)}): {cause.text}"
+            return problem(TOPIC, text, cause.cure)
 
 
 def on_gpu(index: int) -> torch.Tensor:

@@ -1,7 +1,7 @@
 """Keeps what a job puts in its store within a limit, by deleting the oldest.
 
 When a payload is deleted, its record turns into an offer by the node that published it. Records and small payloads
-each have a share of their own, so that kernels do not push out the winners on which ranks must agree.
+each have a share of their own, so that kernels do not evict the autotune results on which ranks must agree.
 """
 
 import json
@@ -29,7 +29,7 @@ class _Queue:
             store.delete(key)
         held = store.add(f"{self.name}/held", cost)
         while held > self.capacity:
-            # A slot that is numbered but not yet filled is closed, and its owner takes a later one.
+            # If the oldest slot is numbered but not yet written, mark it as skipped. Its writer then takes a new one.
             key = f"{self.name}/{store.add(f'{self.name}/gone', 1)}"
             if (oldest := store.compare_set(key, "", _SKIPPED)) == _SKIPPED:
                 return

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from ..distributed import blobs
 from ..distributed.store import NOTICE_S, StoreClient, StoreConnection
 from ..utils import processes
+from ..utils.files import digest_of
 from ..utils.log import log, printable
 from . import warm_nodes
 from .budget import RecordFeed, StoreBudget
@@ -23,7 +24,7 @@ from .warm_nodes import OfferQueue
 MAX_HELPERS = 64
 DEFAULT_STORE_BYTES = 512 << 20
 _MAX_REQUESTS = 8
-_MAX_SKIPS = 3  # In a row, since the neighbour that has the lock may be frozen.
+_MAX_SKIPS = 3  # Polls skipped in a row for a neighbour that has the lock. It may be frozen, hence the limit.
 _RELEASED = str(Record())
 
 
@@ -37,7 +38,7 @@ class Neighbours:
 
 @dataclass
 class Lease:
-    """A process's permission to build an entry. `record` is `None` if an owner's failure lets every waiter build it."""
+    """A process's permission to build an entry. `record` is `None` if it holds no claim, so others may build too."""
 
     name: str
     record: Record | None
@@ -52,7 +53,6 @@ class Claims:
         self,
         client: StoreClient,
         *,
-        attempt: int,
         stack: str,
         own_node: Record,
         wait_policy: WaitPolicy,
@@ -61,18 +61,18 @@ class Claims:
     ) -> None:
         self._note_claim = note_claim
         self.client = client
-        self.attempt = attempt
-        self.listings = warm_nodes.NodeListings(f"{attempt}/lists/{stack}")
+        self.attempt = own_node.attempt
+        self.listings = warm_nodes.NodeListings(f"{self.attempt}/lists/{stack}")
         self._rank = client.rank
-        self._stack = stack
+        self._prefix = f"entry/{stack}/"  # `stack` names the versions of torch, Triton, Python and libc.
         self._own_node = own_node
         self._wait_policy = wait_policy
         self._unresponsive = wait_policy.unresponsive
         self._budget = StoreBudget(store_bytes)
         self._feed = RecordFeed()
-        self._offers = OfferQueue(client, self._key, self._post_offer)
+        self._offers = OfferQueue(client, self._prefix, self._post_offer)
         self._joined_at = time.time()
-        self._is_follower = self._rank not in (0, own_node.rank)
+        self._is_follower = self._rank not in (0, own_node.rank)  # Neither rank 0 nor its node's first rank.
 
     def find(self, name: str, label: str) -> Record | None:
         """The publication, if there is one or a warm node can make one. Never waits for a build."""
@@ -93,12 +93,12 @@ class Claims:
         return self._wait(name, label, before_claim, neighbours)
 
     def try_acquire(self, name: str) -> Lease | None:
-        """Claim an entry that no one has or is building, with no grace for rank 0."""
+        """Claim an entry that no one has or is building, without first leaving it to rank 0."""
         text, record = self.client.call(self._read, name)
         return self._claim(name, text) if record.state is State.OPEN else None
 
     def reserve(self, name: str) -> Lease | None:
-        """Claim an entry that no one has asked for yet, to look for it elsewhere. `find` waits for that."""
+        """Claim an entry that no one has asked for yet, while we look in the archive. `find` waits for that."""
         return self._claim(name, "", UPLOADING)
 
     def should_help(self, name: str) -> bool:
@@ -109,18 +109,18 @@ class Claims:
         """The entries that any rank of this stack has begun to use since the last call."""
         names = []
         while keys := self.client.call(self._feed.read_new):
-            names += [key.removeprefix(self._key("")) for key in keys if key.startswith(self._key(""))]
+            names += [key.removeprefix(self._prefix) for key in keys if key.startswith(self._prefix)]
         return names
 
     def states(self, names: Sequence[str]) -> list[State]:
-        """A claim that is not worth waiting for is given as `FAILED`."""
+        """A claim by an unresponsive rank is reported as `FAILED`, so that no one waits for it."""
         records = self.client.call(lambda store: [self._read(store, name)[1] for name in names])
-        is_overdue = (record.state is State.CLAIMED and record.rank in self._unresponsive for record in records)
-        return [State.FAILED if overdue else record.state for record, overdue in zip(records, is_overdue, strict=True)]
+        abandoned = (record.state is State.CLAIMED and record.rank in self._unresponsive for record in records)
+        return [State.FAILED if is_lost else record.state for record, is_lost in zip(records, abandoned, strict=True)]
 
     def publish(self, name: str, data: bytes) -> Record:
         """Publish a result. Returns the job's publication, which is another rank's if that came first."""
-        ours = Record(State.DONE, self._rank, self.attempt, blobs.digest_of(data), len(data), _nonce())
+        ours = Record(State.DONE, self._rank, self.attempt, digest_of(data), len(data), _nonce())
         key = self._key(name)
         text = self.client.peek(key)
         if (record := Record.parse(text, self.attempt)).state is not State.DONE:
@@ -250,7 +250,7 @@ class Claims:
             warm_nodes.request_upload(store, self._own_node.token, name)
 
     def _request(self, store: StoreConnection, name: str, text: str, offer: Record) -> None:
-        # The note tells apart the ranks that ask at once, so that only one of them posts the request.
+        # The nonce tells apart the ranks that ask at once, so that only one of them posts the request.
         key, claim = self._key(name), str(replace(offer, state=State.CLAIMED, number=UPLOADING, note=_nonce()))
         is_first = self._compare_set(store, key, text, claim) == claim
         if is_first and not warm_nodes.request_upload(store, offer.token, name):
@@ -291,7 +291,7 @@ class Claims:
             log.info("rank %d has waited %.0f s for %s from rank %d", self._rank, waited_s, label, claim.rank)
 
     def _key(self, name: str) -> str:
-        return f"entry/{self._stack}/{name}"
+        return self._prefix + name
 
 
 def _nonce() -> str:

@@ -1,4 +1,4 @@
-"""Keeps a rank joined to its job's store, from the moment there is one until it goes."""
+"""Keeps a rank joined to its job's store, for as long as there is one."""
 
 import hashlib
 import math
@@ -18,19 +18,19 @@ from .wait_policy import GRACE, GraceState, WaitPolicy
 from .worker_claims import WorkerClaims
 from .worker_env import WorkerEnv
 
-_grace = GraceState()  # Kept across activations, so that a rank does not wait out the grace again.
+_grace = GraceState()  # Kept across activations, so that a rank does not wait `leader_grace_s` again.
 
 
 class Listener(Protocol):
-    """What a membership tells of its events."""
+    """Callbacks of a `Membership`. `announce` is called before any use of the claims."""
 
     def on_connect(self, session: Session) -> None: ...
     def on_disconnect(self) -> None: ...
-    def on_work(self) -> None: ...
+    def announce(self) -> None: ...
 
 
 class Membership:
-    """A rank's place in its job. It opens a new session whenever the process group brings a new store."""
+    """A rank's number and its job's store. It opens a new session whenever the process group brings a new store."""
 
     def __init__(self, settings: Settings, faults: Faults, worker_env: WorkerEnv | None, listener: Listener) -> None:
         self.timeouts = process_group.CollectiveTimeouts()
@@ -59,7 +59,7 @@ class Membership:
         return session.claims if (session := self.session) and not session.client.lost else None
 
     def claims(self) -> Claims | None:
-        self._listener.on_work()
+        self._listener.announce()
         if (session := self.session) and session.client.lost:
             with self._faults.guard("reaching the store", "this rank works alone"):
                 session.client.call(lambda _: None)  # This raises, and the guard reports the loss.
@@ -122,7 +122,7 @@ class Membership:
     def leave(self, own: Figures, *, wait_for_peers: bool) -> None:
         """Post the last figures. With `wait_for_peers`, rank 0 then waits briefly for those of the other ranks."""
         self.post_figures(own)
-        # The store may rightly be gone by now, with a rank 0 that finished first.
+        # A lost store is no fault here: rank 0 may host it, and have finished first.
         with self._faults.guard("leaving the job's store", "it is left without notice", report_loss=False):
             if self.session and self.client():
                 self.session.leave(wait_for_peers=wait_for_peers and self.rank == 0)

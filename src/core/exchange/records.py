@@ -13,7 +13,7 @@ import json
 from dataclasses import astuple, dataclass
 from enum import Enum
 
-UPLOADING = -1
+UPLOADING = -1  # As the `number` of a claim: the entry is being fetched or uploaded, not built.
 
 
 class State(str, Enum):
@@ -28,7 +28,7 @@ class State(str, Enum):
 
 @dataclass(frozen=True)
 class Record:
-    """An entry's value in the store. The order of its fields is a format."""
+    """An entry's value in the store. It is stored as a JSON list, so the order of the fields must not change."""
 
     state: State = State.OPEN
     rank: int = -1

@@ -31,7 +31,7 @@ class SessionInfo:
     wait_timeout_s: float
 
     def __str__(self) -> str:
-        fields = asdict(self)
+        fields = asdict(self)  # In the file, `rank_info` has the key "seat".
         return json.dumps({"seat": fields.pop("rank_info")} | fields)
 
     @classmethod
@@ -40,15 +40,13 @@ class SessionInfo:
         return cls(RankInfo(**fields.pop("seat")), **fields)
 
     def connect(self, stack: str, grace_s: float, store_bytes: int, run_dir: Path | None = None) -> Claims:
-        """`run_dir` is the rank's folder, where the rank and its workers share the grace and list their claims."""
+        """`run_dir` is the rank's folder, where it and its workers share a `GraceState` and list their claims."""
+        grace = GraceState(run_dir / GRACE if run_dir else None)
         return Claims(
             open_client(self.rank_info, self.wait_timeout_s),
-            attempt=self.attempt,
             stack=stack,
             own_node=Record.parse(self.node, self.attempt),
-            wait_policy=WaitPolicy(
-                grace_s, lambda: self.wait_timeout_s, GraceState(run_dir / GRACE if run_dir else None)
-            ),
+            wait_policy=WaitPolicy(grace_s, lambda: self.wait_timeout_s, grace),
             store_bytes=store_bytes,
             note_claim=lambda name: worker_claims.note(run_dir, name) if run_dir else None,
         )
@@ -73,24 +71,17 @@ class Session:
     ) -> None:
         self.client = client
         self.rank_info, self.rank, self.world_size = client.rank_info, client.rank, client.world_size
-        self._attempt = client.call(current_attempt, self.rank_info)
+        self._attempt = attempt = client.call(current_attempt, self.rank_info)
         # A program may activate several times (fit, then test), and ranks do not close and reopen in step.
-        activations = client.add(f"{self._attempt}/turn/{self.rank}", 1)
-        self.prefix = f"{self._attempt}/{activations}"
+        activations = client.add(f"{attempt}/turn/{self.rank}", 1)
+        self.prefix = f"{attempt}/{activations}"
         self._cpu_pool = f"{self.prefix}/cpus/{cpu_pool_id}"
-        self._upload_server = UploadServer(client, self._attempt)
+        self._upload_server = UploadServer(client, attempt)
         self._node = client.call(self._register, node_id)
         self.is_local_leader = self._node == str(self._upload_server.offer)
         self._wait_policy = wait_policy
-        own_node = Record.parse(self._node, self._attempt)
-        self.claims = Claims(
-            client,
-            attempt=self._attempt,
-            stack=stack,
-            own_node=own_node,
-            wait_policy=wait_policy,
-            store_bytes=store_bytes,
-        )
+        own_node = Record.parse(self._node, attempt)
+        self.claims = Claims(client, stack=stack, own_node=own_node, wait_policy=wait_policy, store_bytes=store_bytes)
 
     def serve_node(self, newest: Callable[[int], Sequence[str]], read: Callable[[str], bytes | None]) -> None:
         """If this rank was its node's first, list the node's entries and upload them on request."""
@@ -122,7 +113,7 @@ class Session:
         if self.rank and self.world_size > MAX_RANKS_IN_EVERY_REPORT:
             return found
         for first in range(0, self.world_size, 256):
-            found |= self.client.call(self._figures_from, first, 256)
+            found |= self.client.call(self._read_figures, range(first, min(first + 256, self.world_size)))
         return found
 
     def post_events(self, events: Sequence[dict[str, Any]]) -> None:
@@ -153,7 +144,6 @@ class Session:
         store.add(self._cpu_pool, 1)
         return store.compare_set(f"{self.prefix}/node/{node_id}", "", str(self._upload_server.offer))
 
-    def _figures_from(self, store: StoreConnection, first: int, count: int) -> dict[int, dict[str, Any]]:
-        ranks = range(first, min(first + count, self.world_size))
+    def _read_figures(self, store: StoreConnection, ranks: range) -> dict[int, dict[str, Any]]:
         posted = {rank: store.peek(f"{self.prefix}/figures/{rank}") for rank in ranks}
         return {rank: json.loads(text) for rank, text in posted.items() if text}

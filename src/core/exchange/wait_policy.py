@@ -29,15 +29,15 @@ class GraceState:
     def read(self) -> tuple[int, bool]:
         if self._file:
             with suppress(OSError, ValueError):
-                times, serves = map(int, self._file.read_text().split())
-                self._state = times, bool(serves)
+                timeouts, leader_serves = map(int, self._file.read_text().split())
+                self._state = timeouts, bool(leader_serves)
         return self._state
 
-    def write(self, times: int, serves: bool) -> None:
-        self._state = times, serves
+    def write(self, timeouts: int, leader_serves: bool) -> None:
+        self._state = timeouts, leader_serves
         if self._file:
             with suppress(OSError):
-                write_atomic(self._file, f"{times} {serves:d}".encode())
+                write_atomic(self._file, f"{timeouts} {leader_serves:d}".encode())
 
     def move_to(self, file: Path | None) -> None:
         state = self.read()
@@ -56,24 +56,24 @@ class WaitPolicy:
     unresponsive: set[object] = field(default_factory=set)  # Ranks that let a claim run out, until they publish again.
 
     def should_wait_for_leader(self, waited_s: float) -> bool:
-        times, leader_serves = self.grace.read()
+        timeouts, leader_serves = self.grace.read()
         if not leader_serves or 0 in self.unresponsive:
             return False
         # The grace halves each time that it runs out, so all such waits add up to at most twice the setting.
-        if waited_s < min(math.ldexp(self.grace_s, -times), self.timeout_s()):
+        if waited_s < min(math.ldexp(self.grace_s, -timeouts), self.timeout_s()):
             return True
-        self.grace.write(times + 1, False)
+        self.grace.write(timeouts + 1, False)
         return False
 
     def leader_has_served(self) -> None:
-        times, leader_serves = self.grace.read()
+        timeouts, leader_serves = self.grace.read()
         if not leader_serves:
-            self.grace.write(times, True)
+            self.grace.write(timeouts, True)
 
     def wait_for_local_leader(self, arrived: Callable[[], bool], poll_interval_s: float) -> bool:
         """Wait briefly for the node's first rank to fetch an entry, so that a node asks the store only once.
 
-        After a wait in vain a rank stops doing this, until a neighbour next fetches an entry for it.
+        If that wait times out, a rank stops doing this until a neighbour next fetches an entry for it.
         """
         if self.local_leader_helps:
             deadline = time.monotonic() + min(poll_interval_s, HEAD_START_S)

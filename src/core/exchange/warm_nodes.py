@@ -1,4 +1,4 @@
-"""How a warm node serves cold ones: it lists what it has, and uploads an entry when it is asked to."""
+"""How a node with a filled cache (a warm node) serves the others: it lists its entries, and uploads them on request."""
 
 import collections
 import hashlib
@@ -15,6 +15,7 @@ from .records import Record, State
 
 MAX_LISTS = 4
 MAX_NAMES = 7000  # At 8 bytes a name, a list is one chunk.
+_MAX_BATCH = 256  # Offers at a time. Their keys make a request of about 30 kB.
 _STOP = b"/"
 
 
@@ -63,7 +64,7 @@ class UploadServer:
         self._thread: threading.Thread | None = None
 
     def open(self, serve: Callable[[str], None]) -> None:
-        self._thread = threading.Thread(target=self._serve, args=(serve,), name="compile-once-mailbox", daemon=True)
+        self._thread = threading.Thread(target=self._serve, args=(serve,), name="compile-once-upload", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
@@ -94,19 +95,14 @@ def _short_hash(name: str) -> bytes:
     return hashlib.sha256(name.encode(errors="replace")).digest()[:8]
 
 
-_MAX_BATCH = 256  # Their keys make a request of about 30 kB.
-
-
 class OfferQueue:
     """Tells the job which entries this node has, without waiting for the store.
 
     In a large job most ranks have the same entries, so a rank with a backlog first asks whether all are known.
     """
 
-    def __init__(
-        self, client: StoreClient, key_of: Callable[[str], str], post: Callable[[StoreConnection, str], None]
-    ) -> None:
-        self._client, self._key_of, self._post = client, key_of, post
+    def __init__(self, client: StoreClient, prefix: str, post: Callable[[StoreConnection, str], None]) -> None:
+        self._client, self._prefix, self._post = client, prefix, post
         self._backlog: collections.deque[str] = collections.deque()
 
     def add(self, name: str) -> None:
@@ -121,6 +117,6 @@ class OfferQueue:
             random.Random(self._client.rank).shuffle(names)  # So that ranks do not all post the same name.
         for posted in itertools.count():
             is_time_to_ask = is_batched and len(names) > 1 and posted & (posted - 1) == 0  # After 0, 1, 2, 4, ...
-            if not names or (is_time_to_ask and store.has_all(list(map(self._key_of, names)))):
+            if not names or (is_time_to_ask and store.has_all([self._prefix + name for name in names])):
                 return
             self._post(store, names.pop())

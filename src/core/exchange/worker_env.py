@@ -22,13 +22,13 @@ VARIABLE = "_COMPILE_ONCE_PARENT"
 
 @dataclass(frozen=True)
 class WorkerEnv:
-    """The value of that variable. Its fields are a format."""
+    """The value of `VARIABLE`. It is stored as JSON, so the names of the fields must not change."""
 
     settings: dict[str, Any]
-    stack: str
-    root: str
-    run: str
-    since: float
+    stack: str  # See `stack_id()`.
+    root: str  # The node's kernel cache.
+    run: str  # The rank's own folder for this activation.
+    since: float  # When the rank activated.
     variables: dict[str, tuple[str, str | None]]  # For each variable that the rank set: its value, and the user's.
     archive: str = ""
 

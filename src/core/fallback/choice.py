@@ -17,6 +17,7 @@ from ..utils.text import format_ranks
 from .probe import has_lost_context, run_probe, save_state
 
 _T = TypeVar("_T")
+_Attempt = Callable[[], Exception | None]  # Runs one probe, and returns its error.
 
 
 def check_arguments(implementations: Sequence[object], probe: object, preserve: object) -> None:
@@ -36,15 +37,15 @@ def choose(
     ranks: Collection[int] | None,
     voter: Voter,
     ranks_on_host: int = 1,
-    with_notes: Callable[[Callable[[], Exception | None]], Exception | None] = lambda attempt: attempt(),
+    with_notes: Callable[[_Attempt], Exception | None] = lambda attempt: attempt(),
 ) -> _T:
     """`with_notes` runs one attempt, and adds a note to the error that the attempt returns."""
     voter.check_ranks(ranks)
     owners = (getattr(each, "__self__", each) for each in implementations)
     kept = [*(each for each in owners if isinstance(each, nn.Module)), *preserve]
     choice = _Choice(voter, implementations, ranks)
-    dry_run = choice.prepare(lambda: save_state(kept, ranks_on_host))
-    chosen: _T = choice.make(lambda each: with_notes(lambda: run_probe(functools.partial(probe, each), dry_run)))
+    state = choice.prepare(lambda: save_state(kept, ranks_on_host))
+    chosen: _T = choice.pick(lambda each: with_notes(lambda: run_probe(functools.partial(probe, each), state)))
     return chosen
 
 
@@ -56,6 +57,7 @@ class _Choice:
         self._names = [name_of(each) for each in implementations]
         self._ranks = sorted(range(voter.client.world_size if voter.client else 0) if ranks is None else set(ranks))
         self._absent_timeout_s = voter.absent_timeout_s
+        self._is_first_rank = voter.rank == min(self._ranks, default=0)
         self._is_agreed = False
         self._failures: list[str] = []
         self._key = None
@@ -79,7 +81,7 @@ class _Choice:
             self._absent_timeout_s = min(self._absent_timeout_s, ABSENT_TIMEOUT_S)
         return state
 
-    def make(self, try_out: Callable[[Any], Exception | None]) -> Any:
+    def pick(self, try_out: Callable[[Any], Exception | None]) -> Any:
         key, error = self._key, None
         for index, (name, implementation) in enumerate(zip(self._names, self._implementations, strict=True)):
             result, error = self._vote(name, key and f"{key}/{index}", functools.partial(try_out, implementation))
@@ -100,9 +102,7 @@ class _Choice:
     def _guard(self) -> contextlib.AbstractContextManager[None]:
         return self._voter.faults.guard("agreeing on an implementation", "this rank decides alone")
 
-    def _vote(
-        self, name: str, key: str | None, try_out: Callable[[], Exception | None]
-    ) -> tuple[VoteResult, Exception | None]:
+    def _vote(self, name: str, key: str | None, attempt: _Attempt) -> tuple[VoteResult, Exception | None]:
         voter, vote = self._voter, None
         with self._guard():
             if voter.client and key:
@@ -111,7 +111,7 @@ class _Choice:
                     self._is_agreed = True
                     return decided, None
         with self._aborting(vote):
-            if (error := try_out()) and has_lost_context(error):
+            if (error := attempt()) and has_lost_context(error):
                 lines = ["Nothing can run on this GPU until the process restarts, so there is no falling back."]
                 _raise(error, f"Trying {name} left the CUDA context of rank {voter.rank} unusable.", lines)
         self._is_agreed = False
@@ -144,22 +144,19 @@ class _Choice:
         )
 
     def _log_failure(self, name: str, result: VoteResult, error: Exception | None) -> None:
-        self._failures.append(loss := printable(f"{name} failed on {result.against} with {result.reason}", 800))
+        self._failures.append(failure := printable(f"{name} failed on {result.against} with {result.reason}", 800))
         if result.first == self._voter.rank and error:
-            log.warning("%s", "\n".join([f"choose(): {loss}", *notes.ours(error)]))
-        elif self._is_first_rank():
-            log.warning("choose(): %s", loss)
+            log.warning("%s", "\n".join([f"choose(): {failure}", *notes.ours(error)]))
+        elif self._is_first_rank:
+            log.warning("choose(): %s", failure)
 
     def _announce(self, name: str) -> None:
         if self._failures and not self._is_agreed and process_group.has_peers():
             log.warning("choose(): rank %d uses %s, with no store to tell the other ranks", self._voter.rank, name)
-        elif self._is_first_rank() and self._failures:
+        elif self._is_first_rank and self._failures:
             log.warning("choose(): falling back to %s", name)
-        elif self._is_first_rank():
+        elif self._is_first_rank:
             log.info("choose(): using %s", name)
-
-    def _is_first_rank(self) -> bool:
-        return self._voter.rank == min(self._ranks, default=0)
 
 
 def name_of(implementation: Any) -> str:

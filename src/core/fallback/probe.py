@@ -12,11 +12,12 @@ from ..errors import CompileOnceError
 from ..patches import Patches
 from ..utils.signals import raise_if_from_signal
 from ..utils.tensors import tensors_in
-from ..warmup.dry_run import DryRun
+from ..warmup.dry_run import dry_run
 from ..warmup.hazards import why_unsafe
+from ..warmup.snapshot import SavedState
 
 
-def save_state(objects: Sequence[object], ranks_on_host: int) -> DryRun:
+def save_state(objects: Sequence[object], ranks_on_host: int) -> SavedState:
     """Save the state that the probes may change."""
     if reason := why_unsafe([each for each in objects if isinstance(each, torch.nn.Module)], backward=False):
         raise CompileOnceError(
@@ -25,20 +26,20 @@ def save_state(objects: Sequence[object], ranks_on_host: int) -> DryRun:
         )
     if torch.cuda.is_available():
         torch.cuda.init()  # type: ignore[no-untyped-call]  # Its generator has no state to save before this.
-    return DryRun(objects, ranks_on_host)
+    return SavedState(objects, ranks_on_host)
 
 
-def run_probe(forward: Callable[[], object], dry_run: DryRun) -> Exception | None:
-    """Returns the error of the implementation. One in restoring the state is raised."""
+def run_probe(forward: Callable[[], object], state: SavedState) -> Exception | None:
+    """Returns the implementation's error, if any. An error in restoring the state is raised."""
     errors: list[Exception] = []
 
     def step() -> None:
         try:
             with Patches() as patches:
-                passes: list[None] = []
-                patches.apply(patch_table.PROBE_BACKWARD, functools.partial(_keeping_gradients, patches, passes))
+                backwards: list[None] = []
+                patches.apply(patch_table.PROBE_BACKWARD, functools.partial(_keeping_gradients, patches, backwards))
                 result = forward()
-                if not passes:
+                if not backwards:
                     _backward(result)
             _synchronize()  # A fault on the GPU is reported by a later call.
         except Exception as error:
@@ -46,7 +47,7 @@ def run_probe(forward: Callable[[], object], dry_run: DryRun) -> Exception | Non
             errors.append(error)
 
     try:
-        dry_run.run(step)
+        dry_run(step, state)
     except RuntimeError:
         if not (errors and has_lost_context(errors[0])):
             raise
@@ -74,10 +75,10 @@ def _backward(result: object) -> None:
 
 
 def _keeping_gradients(
-    patches: Patches, passes: list[None], original: Callable[..., None], /, tensors: Any, *args: Any, **kwargs: Any
+    patches: Patches, backwards: list[None], original: Callable[..., None], /, tensors: Any, *args: Any, **kwargs: Any
 ) -> None:
     """For a probe that calls `backward()` itself, perhaps through parameters that we were not told of."""
-    passes.append(None)
+    backwards.append(None)
     for leaf in _leaves(tensors_in(tensors)):
         patches.on_undo(functools.partial(setattr, leaf, "grad", leaf.grad))
         leaf.grad = None

@@ -33,7 +33,7 @@ class BuilderState(enum.Enum):
 
 
 class BuildLock:
-    """The lock of one build folder."""
+    """One process's handle on a folder's lock file: it creates the file, or checks on the builder that holds it."""
 
     def __init__(self, folder: Path) -> None:
         self.path = folder / NAME
@@ -55,7 +55,7 @@ class BuildLock:
     def builder_state(self, *, take_over: bool = False) -> BuilderState:
         try:
             descriptor = os.open(self.path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
-        except BlockingIOError:  # Another waiter is looking, and holds a lease.
+        except BlockingIOError:  # Another waiter holds a lease on the file, to make the same check.
             return BuilderState.ALIVE
         except OSError:
             return BuilderState.UNKNOWN
@@ -84,7 +84,7 @@ class BuildLock:
     def _hold(self, descriptor: int) -> None:
         self._descriptor = descriptor
         self._toucher.start()
-        with suppress(OSError):  # Without the signature it still works as stock's lock does.
+        with suppress(OSError):  # Without the signature it still works as torch's own lock does.
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             os.ftruncate(descriptor, 0)
             os.pwrite(descriptor, _signature(descriptor), 0)
@@ -133,7 +133,7 @@ def _serves_nfs() -> bool:
 
 
 def _tools_run_in(folder: Path) -> bool:
-    """ninja and its compilers outlive a builder that is killed alone, as for want of memory."""
+    """ninja and its compilers outlive a builder that is killed on its own, such as by the OOM killer."""
     real = os.path.realpath(folder)
     for pid in psutil.pids():
         with suppress(psutil.Error):

@@ -1,6 +1,6 @@
 """Keeps the lock that a killed `torch.utils.cpp_extension.load` leaves from blocking every later one.
 
-Here the lock is taken, or waited for, before torch's own code runs, and torch's baton is told the outcome. A builder
+Here the lock is taken, or waited for, before torch's own code runs, and its `FileBaton` is patched out. A builder
 that is proven dead is replaced. One that is merely silent is left alone, and the extension is built in another folder.
 A waiter loads the library only if it knows that the build succeeded.
 """
@@ -46,10 +46,9 @@ def stale_locks() -> list[Path]:
     from torch.utils import cpp_extension
 
     def is_stale(folder: Path) -> bool:
-        state = BuildLock(folder).builder_state()
-        return state is BuilderState.DEAD or (
-            state is BuilderState.UNKNOWN and time.time() - _last_change(folder) > QUIET_S
-        )
+        if (state := BuildLock(folder).builder_state()) is BuilderState.UNKNOWN:
+            return time.time() - _last_change(folder) > QUIET_S
+        return state is BuilderState.DEAD
 
     return [path for path in paths if hasattr(cpp_extension, "FileBaton") and path.is_file() and is_stale(path.parent)]
 
@@ -76,7 +75,7 @@ class _Baton:
             if versions.get(self._name) != self._earlier:  # Otherwise torch has built nothing.
                 Outcome(self._request, None).write(self.lock.path.parent)
         else:
-            # A second try would take this version for built, and load the old library.
+            # Roll the version back, or a retry would skip the build and load the old library.
             versions.pop(self._name, None)
             versions.update({self._name: self._earlier} if self._earlier else {})
             if error and isinstance(error.__cause__, subprocess.CalledProcessError):
@@ -101,10 +100,8 @@ class _Guard:
             baton = self._acquire(asked, name, request_of(call.arguments, _versioner().get_version(name)))
             if baton.lock.path.parent != asked:
                 call.arguments["build_directory"] = str(baton.lock.path.parent)
-        if baton and baton.outcome and baton.outcome.error is not None:
-            raise RuntimeError(
-                f"{baton.outcome.error}\n(This process waited for that build, by {baton.outcome.builder}.)"
-            )
+        if baton and (outcome := baton.outcome) and outcome.error is not None:
+            raise RuntimeError(f"{outcome.error}\n(This process waited for that build, by {outcome.builder}.)")
         token = _current_baton.set(baton)
         try:
             return original(*call.args, **call.kwargs)
@@ -114,7 +111,7 @@ class _Guard:
                 baton.lock.release()
 
     def _acquire(self, folder: Path, name: str, request: str) -> _Baton:
-        """Wait for the lock, or for a build of the same sources. After a build of others, one waiter builds."""
+        """Wait for the lock, or for a build of the same sources. If the sources differed, one waiter builds next."""
         while True:
             if folder not in self._moved:
                 earlier = Outcome.read(folder)
@@ -134,7 +131,7 @@ class _Guard:
 
 
 def _wait(lock: BuildLock) -> bool:
-    """False if the builder has gone silent."""
+    """Wait until the lock is ours or gone. Returns `False` if its builder has gone silent instead."""
     with user_code():  # torch would fail in the same way on a folder that is missing or read-only.
         if lock.create():
             return True
@@ -151,7 +148,7 @@ def _wait(lock: BuildLock) -> bool:
         age_s = time.time() - changed if state is BuilderState.UNKNOWN and changed else 0.0
         if state is not BuilderState.DEAD and max(age_s, time.monotonic() - since) > QUIET_S:
             return not os.path.lexists(lock.path)
-        # Waiters that look at the same moment each take the other for the builder.
+        # Jitter, since waiters that check at the same moment each take the other for the builder.
         time.sleep(POLL_S * (1 + os.urandom(1)[0] / 512))
     return True
 

@@ -99,7 +99,7 @@ def _call_guard(hook: Callable[[_Guard], None]) -> None:
 
 @functools.cache
 def _register() -> None:
-    """Python cannot unregister fork hooks, so they are registered once, and do nothing while no guard is armed."""
+    """Python cannot unregister fork hooks, so they are registered once, and do nothing while no guard is active."""
     os.register_at_fork(
         before=_before,
         after_in_parent=functools.partial(_call_guard, _Guard.after_in_parent),

@@ -1,6 +1,6 @@
 """The caches of other JIT compilers, which default to the home folder.
 
-Nothing refills them on a new node but a cold build, so one moves only if it is unusable, or if the user asks.
+A cache that is moved starts empty on each node, so one is moved only if it is unusable, or if the user asks.
 """
 
 import importlib.util
@@ -31,13 +31,13 @@ class JitCache:
     holds_code: bool = False  # The host maps its files, which a noexec mount forbids.
     writes_on_hit: bool = False
     holds_downloads: bool = False
-    below: str = ""  # What the tool appends to its variable.
+    subfolder: str = ""  # What the tool appends to its variable.
 
     @property
     def folder(self) -> Path:
         """Where the cache is now. It starts with `~` for a user who has no home folder."""
         if chosen := os.environ.get(self.variable):
-            return Path(os.path.abspath(os.path.expanduser(chosen)), self.below)
+            return Path(os.path.abspath(os.path.expanduser(chosen)), self.subfolder)
         if self.default.startswith(_USER_CACHE):
             return placement.user_cache() / self.default.removeprefix(_USER_CACHE)
         return Path(os.path.expanduser(self.default))
@@ -81,7 +81,7 @@ CACHES = (
         holds_code=True,
         writes_on_hit=True,
         holds_downloads=True,
-        below=".cache/flashinfer",
+        subfolder=".cache/flashinfer",
     ),
 )
 
@@ -92,7 +92,7 @@ def installed() -> list[JitCache]:
 
 
 def why_unusable(cache: JitCache) -> str | None:
-    """It makes no folder, and writes nothing to a network mount."""
+    """The reason, if there is one. The check creates no folder, and writes nothing to a network mount."""
     # A filled cache that cannot be written was built into an image, which may have no compiler to fill another.
     if not cache.writes_on_hit and not os.access(cache.folder, os.W_OK) and _is_filled(cache.folder):
         return None

@@ -70,7 +70,7 @@ def _use_of(paths: list[Path]) -> Use:
 
 
 def remove_unused() -> list[Path]:
-    """A dataset's segments go together, and only if all are this user's and no process has any open or mapped."""
+    """Removes all of a dataset's segments or none: all must be this user's, and not open or mapped anywhere."""
     removed = []
     for paths in by_prefix().values():
         with suppress(OSError), contextlib.ExitStack() as leases:

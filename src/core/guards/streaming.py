@@ -25,14 +25,14 @@ from ..utils.text import plural
 from . import shm
 
 RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-_PREFIXES = "streaming.base.shared.prefix"
-_NEEDS = ("SharedMemory", "SHM_TO_CLEAN", "_check_self", "_check_and_find_retrying", "_get_path", "_pack_locals")
+_PREFIX_MODULE = "streaming.base.shared.prefix"
+_REQUIRED = ("SharedMemory", "SHM_TO_CLEAN", "_check_self", "_check_and_find_retrying", "_get_path", "_pack_locals")
 
 
 def install(patches: Patches, faults: Faults) -> None:
     def patch_dataset(module: ModuleType, name: str) -> None:
-        if lacking := [each for each in _NEEDS if not hasattr(sys.modules.get(_PREFIXES), each)]:
-            warn_of_missing(patch_table.STREAMING_PREFIX, patch_table.Target(f"{_PREFIXES}:{lacking[0]}"))
+        if lacking := [each for each in _REQUIRED if not hasattr(sys.modules.get(_PREFIX_MODULE), each)]:
+            warn_of_missing(patch_table.STREAMING_PREFIX, patch_table.Target(f"{_PREFIX_MODULE}:{lacking[0]}"))
         else:
             patches.around(module, name, functools.partial(_get_prefix, faults))
 
@@ -67,7 +67,7 @@ def _get_prefix(
     in_group = process_group.group_rank() is not None
     if not (in_group or world.is_local_leader):
         return tuple(original(streams_local, streams_remote, world, retry))
-    prefixes = sys.modules[_PREFIXES]
+    prefixes = sys.modules[_PREFIX_MODULE]
     prefixes._check_self(streams_local)
     store: Any = dist.distributed_c10d._get_default_store() if in_group else None
     key = f"compile_once/streaming/{world.node}"

@@ -11,7 +11,7 @@ from ..utils.signals import raise_if_from_signal
 from .report_file import SavedReport
 from .stats import Event, Stats
 
-MAX_RANKS_IN_FULL = 128  # Of later ranks only the builds are kept, since all of this passes through the store.
+MAX_RANKS_IN_FULL = 128  # Higher ranks post only their builds, to limit the traffic through the store.
 
 # A program may activate several times, as for `fit` and then `test`, and its file covers them all.
 _saved: dict[Path, SavedReport] = {}
@@ -48,6 +48,5 @@ class EventCollector:
             _saved[self._path].write(self._path)
         except OSError as error:
             raise_if_from_signal(error)
-            log.warning(
-                "the report cannot be saved as %s (%s): set report_file to another", self._path, describe(error)
-            )
+            cause = describe(error)
+            log.warning("the report cannot be saved as %s (%s): set report_file to another", self._path, cause)

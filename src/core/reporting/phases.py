@@ -18,17 +18,17 @@ class Phases:
 
     def __init__(self) -> None:
         self.late: list[LateCompile] = []
-        self._now: tuple[str, int | None] | None = None
-        self._seen: set[str] = set()
+        self._current_step: tuple[str, int | None] | None = None
+        self._seen_phases: set[str] = set()
         self._open_scopes = 0
         self._repeats: Counter[str] = Counter()
 
     def enter(self, phase: str, step: int | None) -> bool:
         """Note the step that starts. Returns `True` for the first one of its phase."""
-        self._now = None if phase == SETUP else (phase, step)
-        is_first = phase not in self._seen
+        self._current_step = None if phase == SETUP else (phase, step)
+        is_first = phase not in self._seen_phases
         if step is not None:
-            self._seen.add(phase)
+            self._seen_phases.add(phase)
         return is_first
 
     @contextlib.contextmanager
@@ -40,10 +40,10 @@ class Phases:
             self._open_scopes -= 1
 
     def note(self, name: str, cause: str, *, warn: bool) -> None:
-        """Record a compile, if it is late. Only one rank passes `warn`."""
-        if self._now is None or self._open_scopes:
+        """Record a compile, if it is late. Only one rank passes `warn=True`."""
+        if self._current_step is None or self._open_scopes:
             return
-        event = LateCompile(printable(name), *self._now, printable(cause))
+        event = LateCompile(printable(name), *self._current_step, printable(cause))
         if len(self.late) < MAX_LATE:
             self.late.append(event)
         self._repeats[name] += 1

@@ -15,6 +15,7 @@ from ..utils.files import LineFollower, append_line
 from ..utils.signals import suppress
 
 MAX_EVENTS = 5000  # For one rank.
+_EVENT = "event"
 
 
 @dataclass(frozen=True)
@@ -32,33 +33,26 @@ class Event:
     lane: str = field(default_factory=lambda: f"{os.getpid()}/{threading.get_native_id()}")
 
 
-_EVENT = "event"
-
-
 class Stats:
     """A process's counters and events. A worker appends its own to a journal file, which its rank reads."""
 
     def __init__(self, journal: Path | None = None, *, worker: bool = False) -> None:
         self._journal = journal
-        self._worker = worker
         self._follower = LineFollower(journal) if journal and not worker else None
         self._counts: dict[str, float] = defaultdict(int)
         self._events: list[Event] = []
         self._lock = threading.Lock()
-        self._pid = os.getpid()
-
-    def add(self, name: str, amount: float = 1) -> None:
-        self._write(name, amount)
+        self._rank_pid = None if worker else os.getpid()  # A forked child is a worker too.
 
     def record(self, event: Event) -> None:
-        self._write(_EVENT, asdict(event))
+        self.add(_EVENT, asdict(event))
 
     def events(self) -> list[Event]:
-        self.counts()
+        self.counts()  # Reads the workers' journal.
         return list(self._events)
 
-    def _write(self, name: str, value: Any) -> None:
-        if not self._worker and self._pid == os.getpid():
+    def add(self, name: str, value: Any = 1) -> None:
+        if self._rank_pid == os.getpid():
             with self._lock:
                 self._apply(name, value)
         elif self._journal:

@@ -45,9 +45,8 @@ class Faults:
             message = f"{action} failed ({describe(error)})"
             if not self.strict:
                 origin = traceback.extract_tb(error.__traceback__)[-1]
-                self.warn_once(
-                    (origin.filename, origin.lineno), f"{message}; {fallback}. Set strict=True for the traceback."
-                )
+                topic = origin.filename, origin.lineno
+                self.warn_once(topic, f"{message}; {fallback}. Set strict=True for the traceback.")
             elif isinstance(error, CompileOnceError):
                 raise
             else:

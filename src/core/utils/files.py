@@ -1,9 +1,11 @@
 """File operations that stay correct when several processes use one file."""
 
 import fcntl
+import hashlib
 import os
 import time
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 
 from .signals import suppress
@@ -31,8 +33,13 @@ def append_line(path: Path, line: str) -> None:
 
 
 def read_lines(path: Path) -> list[str]:
-    """The complete lines. None if the file cannot be read."""
+    """The complete lines, or an empty list if the file cannot be read."""
     return os.fsdecode(read_if_possible(path) or b"").split("\n")[:-1]
+
+
+def digest_of(data: bytes) -> str:
+    """The checksum of a file or payload."""
+    return hashlib.sha256(data).hexdigest()
 
 
 def read_if_possible(path: Path) -> bytes | None:
@@ -60,10 +67,9 @@ class LineFollower:
     def __init__(self, path: Path) -> None:
         self._path, self._offset = path, 0
 
-    def read_new(self) -> list[bytes]:
+    def read_new(self) -> Iterator[bytes]:
         with suppress(OSError), self._path.open("rb") as file:
             file.seek(self._offset)
-            *complete, unfinished = file.read().split(b"\n")
-            self._offset = file.tell() - len(unfinished)
-            return complete
-        return []
+            while (line := file.readline()).endswith(b"\n"):
+                self._offset += len(line)
+                yield line[:-1]

@@ -9,16 +9,16 @@ MAX_SECONDS = 7 * 24 * 3600
 MAX_SIZE = 1_000_000
 OFF = "off"
 
-_WORDS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+_BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 # What YAML, JSON and templates print for a value that was left out.
 _NOTHING = ("none", "null", "nil", "<nil>", "<no value>", "undefined")
 
 
 def as_flag(value: object) -> bool:
     word = str(value).strip().lower()
-    if word not in _WORDS:
+    if word not in _BOOLEANS:
         raise ValueError("true or false (also 1/0, yes/no, on/off)")
-    return _WORDS[word]
+    return _BOOLEANS[word]
 
 
 def _number(value: object) -> float:
@@ -56,7 +56,7 @@ def as_names(value: object) -> tuple[str, ...]:
 
 def as_archive(value: object) -> str:
     text = str(value).strip()
-    if _WORDS.get(word := os.path.expandvars(text).lower()) is False or word in _NOTHING:
+    if _BOOLEANS.get(word := os.path.expandvars(text).lower()) is False or word in _NOTHING:
         return OFF
     if isinstance(value, str) and (url := re.match(r"((?:[\w+-]+::)*[\w+-]+)://(.*)", text, re.DOTALL)):
         if url[1].lower() in ("file", "local"):
@@ -69,15 +69,15 @@ def as_archive(value: object) -> str:
             raise ValueError("a URL with a place in it, such as s3://bucket/kernels")
         return _expanded(text).rstrip("/")
     # pathlib folds the two slashes of a URL into one.
-    if not isinstance(value, str | os.PathLike) or word in _WORDS or re.match(r"[\w+-]{2,}:/", text):
+    if not isinstance(value, str | os.PathLike) or word in _BOOLEANS or re.match(r"[\w+-]{2,}:/", text):
         raise ValueError("a folder such as /shared/kernels, a string such as 's3://bucket/kernels', or off")
     return _path(value)
 
 
 def as_file(value: object) -> str | None:
-    if (word := _word(value)) in _NOTHING or _WORDS.get(word) is False:
+    if (word := _word(value)) in _NOTHING or _BOOLEANS.get(word) is False:
         return None
-    if word in _WORDS:
+    if word in _BOOLEANS:
         raise ValueError(f"the path of a file, such as report.json, not a switch (a file of that name is ./{word})")
     if not isinstance(value, str | os.PathLike) or "://" in str(value) or str(value).strip()[-1:] in ("", "/"):
         raise ValueError("the path of a file, such as report.json")
@@ -96,13 +96,13 @@ def _expanded(text: str) -> str:
 def as_folder(value: object) -> str | None:
     if (word := _word(value)) in _NOTHING:
         return None
-    if word in _WORDS:
+    if word in _BOOLEANS:
         raise ValueError(f"the path of a folder, not a switch (a folder of that name is ./{word})")
     return _path(value)
 
 
 def _word(value: object) -> str:
-    """A `Path` is always meant as one, and has dropped the `./` that would say so."""
+    """The value as a keyword such as "off". A `Path` never is one, since `Path("./off")` drops its `./`."""
     return os.path.expandvars(value).strip().lower() if isinstance(value, str) else ""
 
 

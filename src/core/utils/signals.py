@@ -21,7 +21,7 @@ def is_from_signal(error: BaseException | None) -> bool:
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        if any(frame.f_code in handlers or _is_given_its_caller(frame) for frame in frames[1:]):
+        if any(frame.f_code in handlers or _has_handler_arguments(frame) for frame in frames[1:]):
             return True
         error = error.__cause__ or (error.__context__ if error.__suppress_context__ else None)
     return False
@@ -47,13 +47,12 @@ def _code_of(handler: Callable[..., Any]) -> CodeType | None:
     return getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None)
 
 
-def _is_given_its_caller(frame: FrameType) -> bool:
+def _has_handler_arguments(frame: FrameType) -> bool:
     """Recognises a handler that has uninstalled itself, by its arguments: a number and the interrupted frame."""
     if frame.f_code.co_argcount < 2 and not frame.f_code.co_flags & inspect.CO_VARARGS:
         return False
     names, rest, _, values = inspect.getargvalues(frame)
     more = values.get(rest) if rest else ()
     given = [*(values.get(name) for name in names), *(more if type(more) is tuple else ())]
-    return any(
-        type(number) is int and caller is frame.f_back is not None for number, caller in itertools.pairwise(given)
-    )
+    pairs = itertools.pairwise(given)
+    return any(type(number) is int and caller is frame.f_back is not None for number, caller in pairs)

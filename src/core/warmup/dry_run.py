@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -17,21 +17,15 @@ from .snapshot import SavedState
 _T = TypeVar("_T")
 
 
-class DryRun:
-    """A runner of steps that saves the state when it is created, and restores it after each."""
-
-    def __init__(self, objects: Sequence[object], ranks_on_host: int) -> None:
-        self._state = SavedState(objects, ranks_on_host)
-
-    def run(self, step: Callable[[], object]) -> None:
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self._state.restoring())
-            stack.callback(register_optimizer_step_pre_hook(_refuse_optimizer).remove)
-            for module in self._state.modules:
-                if isinstance(module, DistributedDataParallel):
-                    stack.enter_context(_unsynchronised(module))
-            with user_code():
-                step()
+def dry_run(step: Callable[[], object], state: SavedState) -> None:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(state.restoring())
+        stack.callback(register_optimizer_step_pre_hook(_refuse_optimizer).remove)
+        for module in state.modules:
+            if isinstance(module, DistributedDataParallel):
+                stack.enter_context(_unsynchronised(module))
+        with user_code():
+            step()
 
 
 def copy_batch(batch: _T) -> _T:

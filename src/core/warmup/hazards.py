@@ -1,4 +1,4 @@
-"""Models that cannot be rehearsed, or not by one rank alone."""
+"""Detects models on which a warm-up pass cannot be undone, or cannot be run by one rank alone."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 def why_unsafe(modules: Sequence[nn.Module], *, backward: bool) -> str | None:
     for root in modules:
         for module in root.modules():
-            if reason := _of_module(module, backward):
+            if reason := _why_module_unsafe(module, backward):
                 return reason
         for name, tensor in [*root.named_parameters(), *root.named_buffers()]:
             if nn.parameter.is_lazy(tensor):
@@ -28,7 +28,7 @@ def holds_collectives(model: nn.Module) -> bool:
     return not kinds.isdisjoint({"FullyShardedDataParallel", "FSDPModule", "DTensor"})
 
 
-def _of_module(module: nn.Module, backward: bool) -> str | None:
+def _why_module_unsafe(module: nn.Module, backward: bool) -> str | None:
     origins = " ".join(kind.__module__ for kind in type(module).__mro__)
     if "transformer_engine" in origins:
         return "Transformer Engine keeps scaling state outside the model"

@@ -12,8 +12,9 @@ from ..errors import CompileOnceError
 from ..utils.faults import Faults
 from ..utils.log import describe, log
 from ..utils.signals import raise_if_from_signal
-from .dry_run import DryRun
+from .dry_run import dry_run
 from .hazards import holds_collectives, why_unsafe
+from .snapshot import SavedState
 from .vote import WarmUpVote
 
 DeferredTuning = Callable[[], contextlib.AbstractContextManager[Sequence[object]]]
@@ -23,22 +24,22 @@ _RESTORING = ("putting the state back after a warm-up pass", "results may differ
 
 @dataclass(frozen=True)
 class WarmUp:
-    """A step to rehearse, and the objects whose state it may change."""
+    """A step to run and discard, and the objects whose state it may change."""
 
     step: Callable[[], object]
     objects: Sequence[object]
-    phase: str | None = None  # Set by a callback, whose trainer does not expect an error from a rehearsal.
-    skip_reason: str | None = None  # The caller's own reason why this rank cannot rehearse.
+    phase: str | None = None  # Set by a callback, whose trainer does not expect an error from a warm-up.
+    skip_reason: str | None = None  # The caller's own reason why this rank cannot warm up.
 
     def run(self, voter: Voter, ranks: Collection[int], ranks_on_host: int, deferred_tuning: DeferredTuning) -> bool:
-        """Returns whether the step was rehearsed."""
+        """Returns `False` if the warm-up was skipped or failed."""
         models = [each for each in self.objects if isinstance(each, nn.Module)]
         vote = WarmUpVote(voter, self.phase, ranks, holds_collectives=any(map(holds_collectives, models)))
         with contextlib.closing(vote):
-            if not (dry_run := self._prepare(voter, vote, models, ranks_on_host)):
+            if not (state := self._save(voter, vote, models, ranks_on_host)):
                 return False
             try:
-                return self._make_passes(voter, dry_run, deferred_tuning, has_peers=len(ranks) > 1)
+                return self._run_passes(voter, state, deferred_tuning, has_peers=len(ranks) > 1)
             except Exception as error:
                 raise_if_from_signal(error)
                 if self.phase is None or not vote.may_give_up():
@@ -48,15 +49,13 @@ class WarmUp:
                 log.debug("the warm-up pass failed", exc_info=True)
                 return False
 
-    def _prepare(
-        self, voter: Voter, vote: WarmUpVote, models: Sequence[nn.Module], ranks_on_host: int
-    ) -> DryRun | None:
+    def _save(self, voter: Voter, vote: WarmUpVote, models: list[nn.Module], ranks_on_host: int) -> SavedState | None:
         """Saves the state before the vote, since one rank may lack the memory for that. Both passes use this copy."""
-        dry_run, reason = None, self.skip_reason
+        state, reason = None, self.skip_reason
         with voter.faults.guard("saving the state for the warm-up", "the real step compiles what it needs"):
             try:
                 if not (reason := reason or why_unsafe(models, backward=torch.is_grad_enabled())):
-                    dry_run = DryRun(self.objects, ranks_on_host)
+                    state = SavedState(self.objects, ranks_on_host)
             except BaseException as error:  # The others are told even if this rank goes no further.
                 vote.refuse(reason := f"the state cannot be saved ({describe(error)})")
                 raise
@@ -70,17 +69,17 @@ class WarmUp:
         if reason:
             warn_of_skip(voter.faults, reason)
             return None
-        return dry_run
+        return state
 
-    def _make_passes(self, voter: Voter, dry_run: DryRun, deferred_tuning: DeferredTuning, *, has_peers: bool) -> bool:
-        """The first pass queues all candidates, and the second tunes. With peers both always run, to stay in step."""
+    def _run_passes(self, voter: Voter, state: SavedState, deferred_tuning: DeferredTuning, *, has_peers: bool) -> bool:
+        """The first pass queues autotune candidates and the second tunes. With peers both run, to stay in step."""
         with voter.faults.guard(*_RESTORING):
             with deferred_tuning() as provisional:
-                dry_run.run(self.step)
+                dry_run(self.step, state)
             if not (provisional or has_peers):
                 return True
         with voter.faults.guard(*_RESTORING):
-            dry_run.run(self.step)
+            dry_run(self.step, state)
             return True
         return False
 

@@ -28,16 +28,17 @@ class SavedState:
         self._roots = [each for each in objects if isinstance(each, nn.Module)]
         self.modules = list(dict.fromkeys(module for root in self._roots for module in root.modules()))
         self._restorers: list[Callable[[], object]] = []
+        self._seen: dict[int, object] = {}
         _reshard(self.modules)
-        saver = _Saver(lambda restore, *args: self._restorers.append(functools.partial(restore, *args)))
-        saver.save_random_streams(_parameters(self._roots))
-        saver.save_parameters(_parameters(self._roots), resources.free_memory() // (2 * ranks_on_host))
+        self._save_random_streams(_parameters(self._roots))
+        self._save_parameters(_parameters(self._roots), resources.free_memory() // (2 * ranks_on_host))
         for module in self.modules:
-            saver.save_module(module)
+            self._save_module(module)
         for other in objects:
             if not isinstance(other, nn.Module):
-                saver.save(other)
-                saver.save(getattr(other, "__dict__", None))
+                self._save(other)
+                self._save(getattr(other, "__dict__", None))
+        self._seen.clear()
 
     @contextlib.contextmanager
     def restoring(self) -> Iterator[None]:
@@ -55,6 +56,71 @@ class SavedState:
                 for parameter in _parameters(self._roots) | gradients:
                     parameter.grad = gradients.get(parameter)
 
+    def _on_restore(self, restore: Callable[..., object], *args: object) -> None:
+        self._restorers.append(functools.partial(restore, *args))
+
+    def _save_random_streams(self, parameters: dict[Any, str]) -> None:
+        self._on_restore(random.setstate, random.getstate())
+        self._on_restore(torch.set_rng_state, torch.get_rng_state())
+        if numpy := sys.modules.get("numpy"):
+            self._on_restore(numpy.random.set_state, numpy.random.get_state(legacy=False))
+        devices = {parameter.device for parameter in parameters if parameter.device.type not in ("cpu", "meta")}
+        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            devices.add(torch.device("cuda", torch.cuda.current_device()))
+        for device in devices:
+            backend = getattr(torch, device.type)
+            self._on_restore(backend.set_rng_state, backend.get_rng_state(device), device)
+
+    def _save_parameters(self, parameters: dict[Any, str], room_bytes: int) -> None:
+        """No optimizer runs, but a forward pass may write to a parameter, as `max_norm` and EMA codebooks do."""
+        # If room is short, frozen and small ones go first, being the likeliest to be written to.
+        for parameter in sorted(parameters, key=lambda each: (each.requires_grad, each.numel())):
+            self._seen[id(parameter)] = parameter
+            if (memory := memory_of(parameter)) is None:
+                continue
+            if (room_bytes := room_bytes - memory.numel()) < 0:
+                self._on_restore(_check_unwritten, parameter, parameters[parameter], parameter._version)
+                continue
+            alias = parameter.detach()
+            self._on_restore(_restore_memory, alias, memory.to("cpu", copy=True))
+            # FSDP swaps the storage of its own parameters, so that is left to it.
+            if type(parameter) is nn.Parameter and not hasattr(parameter, "_fsdp_flattened"):
+                self._on_restore(_restore_storage, parameter, alias)
+
+    def _save_module(self, module: nn.Module) -> None:
+        if type(module).__name__ in ("FullyShardedDataParallel", "DistributedDataParallel", "OptimizedModule"):
+            return  # A wrapper's attributes record its own lazy set-up, which has to stay done.
+        attributes = vars(module)
+        self._on_restore(_restore_dict, attributes, dict(attributes))
+        for name, value in attributes.items():
+            if name not in _OWNED_BY_TORCH and "_hooks" not in name:
+                self._save(value)
+        if type(module).get_extra_state is not nn.Module.get_extra_state:
+            self._on_restore(_restore_extra_state, module, copy.deepcopy(module.get_extra_state()))
+
+    def _save(self, value: Any, depth: int = 0) -> None:
+        if value is None or isinstance(value, str | int | float) or id(value) in self._seen or depth > _MAX_DEPTH:
+            return
+        self._seen[id(value)] = value
+        if isinstance(value, torch.Tensor):
+            local = getattr(value, "_local_tensor", value)
+            if not hasattr(value, "_fsdp_flattened") and value.grad_fn is None and _has_values(local):
+                self._on_restore(_restore_values, local, local.detach().to("cpu", copy=True))
+        elif isinstance(value, dict):
+            self._on_restore(_restore_dict, value, dict(value))
+            self._save_all(value.values(), depth)
+        elif isinstance(value, list | set | deque):
+            self._on_restore(_restore_items, value, list(value))
+            self._save_all(value, depth)
+        elif isinstance(value, tuple):
+            self._save_all(value, depth)
+        elif restore := _generator_state(value):
+            self._on_restore(restore)
+
+    def _save_all(self, values: Any, depth: int) -> None:
+        for value in list(values):
+            self._save(value, depth + 1)
+
 
 def _parameters(roots: Sequence[nn.Module]) -> dict[Any, Any]:
     return {parameter: name for root in roots for name, parameter in root.named_parameters()}
@@ -65,76 +131,6 @@ def _reshard(modules: Sequence[Any]) -> None:
     for module in modules:
         if any(kind.__name__ == "FSDPModule" for kind in type(module).__mro__):
             module.reshard()
-
-
-class _Saver:
-    """Walks the objects, and hands `on_exit` a function and arguments that restore each."""
-
-    def __init__(self, on_exit: Callable[..., object]) -> None:
-        self._on_exit = on_exit
-        self._seen: dict[int, object] = {}
-
-    def save_random_streams(self, parameters: dict[Any, str]) -> None:
-        self._on_exit(random.setstate, random.getstate())
-        self._on_exit(torch.set_rng_state, torch.get_rng_state())
-        if numpy := sys.modules.get("numpy"):
-            self._on_exit(numpy.random.set_state, numpy.random.get_state(legacy=False))
-        devices = {parameter.device for parameter in parameters if parameter.device.type not in ("cpu", "meta")}
-        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-            devices.add(torch.device("cuda", torch.cuda.current_device()))
-        for device in devices:
-            backend = getattr(torch, device.type)
-            self._on_exit(backend.set_rng_state, backend.get_rng_state(device), device)
-
-    def save_parameters(self, parameters: dict[Any, str], room: int) -> None:
-        """No optimizer runs, but a forward pass may write to a parameter, as `max_norm` and EMA codebooks do."""
-        # If room is short, frozen and small ones go first, being the likeliest to be written to.
-        for parameter in sorted(parameters, key=lambda each: (each.requires_grad, each.numel())):
-            self._seen[id(parameter)] = parameter
-            if (memory := memory_of(parameter)) is None:
-                continue
-            if (room := room - memory.numel()) < 0:
-                self._on_exit(_check_unwritten, parameter, parameters[parameter], parameter._version)
-                continue
-            alias = parameter.detach()
-            self._on_exit(_restore_memory, alias, memory.to("cpu", copy=True))
-            # FSDP points its own parameters elsewhere, and back, as it sees fit.
-            if type(parameter) is nn.Parameter and not hasattr(parameter, "_fsdp_flattened"):
-                self._on_exit(_restore_storage, parameter, alias)
-
-    def save_module(self, module: nn.Module) -> None:
-        if type(module).__name__ in ("FullyShardedDataParallel", "DistributedDataParallel", "OptimizedModule"):
-            return  # A wrapper's attributes record its own lazy set-up, which has to stay done.
-        attributes = vars(module)
-        self._on_exit(_restore_dict, attributes, dict(attributes))
-        for name, value in attributes.items():
-            if name not in _OWNED_BY_TORCH and "_hooks" not in name:
-                self.save(value)
-        if type(module).get_extra_state is not nn.Module.get_extra_state:
-            self._on_exit(_restore_extra_state, module, copy.deepcopy(module.get_extra_state()))
-
-    def save(self, value: Any, depth: int = 0) -> None:
-        if value is None or isinstance(value, str | int | float) or id(value) in self._seen or depth > _MAX_DEPTH:
-            return
-        self._seen[id(value)] = value
-        if isinstance(value, torch.Tensor):
-            local = getattr(value, "_local_tensor", value)
-            if not hasattr(value, "_fsdp_flattened") and value.grad_fn is None and _has_values(local):
-                self._on_exit(_restore_values, local, local.detach().to("cpu", copy=True))
-        elif isinstance(value, dict):
-            self._on_exit(_restore_dict, value, dict(value))
-            self._save_all(value.values(), depth)
-        elif isinstance(value, list | set | deque):
-            self._on_exit(_restore_items, value, list(value))
-            self._save_all(value, depth)
-        elif isinstance(value, tuple):
-            self._save_all(value, depth)
-        elif restore := _generator_state(value):
-            self._on_exit(restore)
-
-    def _save_all(self, values: Any, depth: int) -> None:
-        for value in list(values):
-            self.save(value, depth + 1)
 
 
 def _generator_state(value: Any) -> Callable[[], object] | None:

@@ -1,4 +1,4 @@
-"""Keeps the ranks of a warm-up in step. A step may run collectives, so all of them rehearse it or none does."""
+"""Keeps the ranks of a warm-up in step. A step may run collectives, so all of them run it or none does."""
 
 import contextlib
 import math
@@ -9,14 +9,14 @@ from ..distributed.barrier import ABSENT_TIMEOUT_S
 from ..distributed.vote import Vote, Voter, VoteResult, next_vote_key
 from ..utils.log import printable
 
-_GAVE_UP = 1 << 32  # One counter holds the ranks that rehearse and those that gave up, so that they are read together.
+_GAVE_UP = 1 << 32  # One counter holds the ranks in a warm-up and those that gave up, so one request reads both.
 
 
 class WarmUpVote:
     """One rank's part in the vote on a warm-up. Creating it tells the others that this rank is saving its state.
 
-    Where the model is known to hold collectives, a rehearsal needs every rank's consent. Otherwise a rank that does not
-    come, perhaps for want of a batch, is left out.
+    Where the model is known to hold collectives, a warm-up needs every rank's consent. Otherwise a rank that does not
+    come, perhaps because it has no batch, is left out.
     """
 
     def __init__(self, voter: Voter, phase: str | None, ranks: Collection[int], *, holds_collectives: bool) -> None:
@@ -35,7 +35,7 @@ class WarmUpVote:
         with self._guard():
             if self._vote:
                 self._is_counted = True
-                if self._count(1) >= _GAVE_UP:
+                if self._add_to_counter(1) >= _GAVE_UP:
                     return "another rank has already gone on without it"
                 self._vote.cast(None)
                 absent_timeout_s = min(self._voter.absent_timeout_s, math.inf if self._needs_all else ABSENT_TIMEOUT_S)
@@ -57,18 +57,18 @@ class WarmUpVote:
         self.close()
         with self._guard():
             if (client := self._voter.client) and self._vote:
-                self._count(_GAVE_UP)
+                self._add_to_counter(_GAVE_UP)
                 deadline = time.monotonic() + self._voter.timeout_s
                 for now in client.polls():
-                    if not (rehearsing := self._count(0) % _GAVE_UP) or now > deadline:
-                        return not rehearsing
+                    if not (running := self._add_to_counter(0) % _GAVE_UP) or now > deadline:
+                        return not running
         return True
 
     def close(self) -> None:
         with self._guard():
             if self._is_counted:
                 self._is_counted = False
-                self._count(-1)
+                self._add_to_counter(-1)
 
     def _why_skipped(self, result: VoteResult) -> str | None:
         if result.against:
@@ -80,7 +80,7 @@ class WarmUpVote:
             )
         return None
 
-    def _count(self, amount: int) -> int:
+    def _add_to_counter(self, amount: int) -> int:
         assert self._voter.client
         return self._voter.client.add(self._counter, amount)
 

@@ -201,8 +201,8 @@ def test_an_archive_that_hangs_is_waited_for_once_in_the_job_and_does_not_hold_t
     outcome = cluster.run(scenario, ranks=2, nodes=2, env={"LOCAL_RANK": "1"})
     outcome.assert_compiled_once(3)
     assert not outcome[1]
-    reading, write_lock = outcome.warnings
-    assert "used up archive_timeout_s=1" in reading and "did not take this rank's latest work" in write_lock
+    reading, writing = outcome.warnings
+    assert "used up archive_timeout_s=1" in reading and "did not take this rank's latest work" in writing
 
 
 @any_stack

@@ -90,8 +90,8 @@ class Jobs:
         def work(rank):
             client = StoreClient(RankInfo("127.0.0.1", server.port, rank, len(graphs)), 60)
             node = self.folder / f"job{self.count}-{rank * nodes // len(graphs)}"
-            location = ArchiveLocation(worker_env, Faults(strict=True), Stats())
-            writer = GraphWriter(location, node, rank, len(graphs), GraphVote(client, "job"))
+            location = ArchiveLocation(dataclasses.replace(worker_env, root=str(node)), Faults(strict=True), Stats())
+            writer = GraphWriter(location, rank, len(graphs), GraphVote(client, "job"))
             restored = writer.take_restored()
             for number in range(graphs[rank]):
                 file = f"fxgraph/{number}/graph"

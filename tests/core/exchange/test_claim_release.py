@@ -168,7 +168,7 @@ def client():
 
 def test_a_publication_ends_if_its_record_is_deleted_during_the_upload(client, monkeypatch):
     node = Record(State.OFFERED, 0, 0, "node")
-    claims = Claims(client, attempt=0, stack="s", own_node=node, wait_policy=WaitPolicy(0, lambda: 60))
+    claims = Claims(client, stack="s", own_node=node, wait_policy=WaitPolicy(0, lambda: 60))
     upload = blobs.upload
     forget = lambda: client.call(lambda store: store.delete("entry/s/kernel"))
     monkeypatch.setattr(blobs, "upload", lambda *args: (upload(*args), forget()))

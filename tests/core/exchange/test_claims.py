@@ -17,6 +17,7 @@ from compile_once.core.errors import DamagedEntryError
 from compile_once.core.exchange.claims import Claims, Lease
 from compile_once.core.exchange.records import Record, State
 from compile_once.core.exchange.wait_policy import WaitPolicy
+from compile_once.core.utils.files import digest_of
 
 RANKS = 4
 MOVES = ("claim", "renew", "release", "publish", "restart")
@@ -34,7 +35,7 @@ def clients():
 
 def claims_on(client, attempt=0, timeout_s=60.0):
     node = Record(State.OFFERED, client.rank, attempt, f"node{client.rank}")
-    return Claims(client, attempt=attempt, stack="s", own_node=node, wait_policy=WaitPolicy(0, lambda: timeout_s))
+    return Claims(client, stack="s", own_node=node, wait_policy=WaitPolicy(0, lambda: timeout_s))
 
 
 @given(st.lists(st.tuples(st.integers(0, RANKS - 1), st.sampled_from(MOVES))))
@@ -95,20 +96,20 @@ def test_any_value_in_the_store_can_be_read(text):
 def test_payloads_of_awkward_sizes_arrive(clients, size):
     data = (bytes(range(251)) * (size // 251 + 1))[:size]
     blobs.upload(clients[0], data)
-    assert blobs.download(clients[1], blobs.digest_of(data), size) == data
+    assert blobs.download(clients[1], digest_of(data), size) == data
 
 
 def test_a_last_chunk_that_looks_like_a_missing_one_arrives(clients):
     blobs.upload(clients[0], data := bytes(blobs.CHUNK_BYTES) + clients[0].call(lambda store: store.read("missing")))
-    assert blobs.download(clients[1], blobs.digest_of(data), len(data)) == data
+    assert blobs.download(clients[1], digest_of(data), len(data)) == data
 
 
 def test_a_payload_that_is_damaged_or_too_large_is_refused(clients):
     blobs.upload(clients[0], b"kernel")
-    clients[0].call(lambda store: store.set(f"blob/{blobs.digest_of(b'kernel')}/0", b"kernal"))
+    clients[0].call(lambda store: store.set(f"blob/{digest_of(b'kernel')}/0", b"kernal"))
     for size, message in [(6, "checksum"), (1 << 40, "past the limit"), (blobs.MAX_BYTES, "checksum")]:
         with pytest.raises(DamagedEntryError, match=message):
-            blobs.download(clients[1], blobs.digest_of(b"kernel"), size)
+            blobs.download(clients[1], digest_of(b"kernel"), size)
 
 
 def test_our_own_compare_set_acts_on_the_same_keys_as_torchs_client(clients):

@@ -16,7 +16,7 @@ from .candidates import Candidates
 from .failures import FailedCandidates
 from .results import AutotuneResult, median
 
-FINALISTS = 4
+_MAX_FINALISTS = 4
 _FINALIST_MARGIN = 1.25
 # With more threads compiling, each launch waits so long for the GIL that it is quicker to let them finish.
 _MAX_THREADS_WHILE_TIMING = 4
@@ -42,13 +42,13 @@ def run(candidates: Candidates, build: Build | None) -> AutotuneResult:
     with candidates.without_side_effects():
         for index in _ready_candidates(candidates, build, overlap=bool(timers and timers.tolerates_load)):
             time_one(index, timers.brief if timers else None)
-        finalists = _finalists(timings) if timers else None
-        if timers and finalists and len(finalists) > 1:
+        finalists = _finalists(timings) if timers else []
+        if timers and len(finalists) > 1:
             for index in finalists:
                 time_one(index, timers.full)
     is_reusable = failures.are_deterministic()
     failures.raise_or_warn(candidates.context.faults, timings.values())
-    finalists = [index for index in finalists or () if math.isfinite(median(timings[index]))]
+    finalists = [index for index in finalists if math.isfinite(median(timings[index]))]
     result = AutotuneResult.from_timings([timings[index] for index in sorted(timings)], finalists)
     log.debug(
         "%s: %d candidates in %.2f s, of which timing %.2f s; the winner takes %.4f ms with %s",
@@ -59,7 +59,7 @@ def run(candidates: Candidates, build: Build | None) -> AutotuneResult:
 
 
 def _quick_timers(candidates: Candidates) -> timer.Timers | None:
-    """`None` if the tuner is to be timed its own way, as when the user gave it a `do_bench`."""
+    """`None` if the tuner's own timer must be used, as when the user gave it a `do_bench`."""
     own = getattr(candidates.tuner, "do_bench", None)
     if own and candidates.context.settings.quick_tuning and own == device.driver().get_benchmarker():
         return timer.timers_for(own)
@@ -67,7 +67,7 @@ def _quick_timers(candidates: Candidates) -> timer.Timers | None:
 
 
 def _finalists(timings: dict[int, Any]) -> list[int]:
-    ranked = sorted(timings, key=lambda index: (median(timings[index]), index))[:FINALISTS]
+    ranked = sorted(timings, key=lambda index: (median(timings[index]), index))[:_MAX_FINALISTS]
     limit = _FINALIST_MARGIN * median(timings[ranked[0]])
     return sorted(index for index in ranked if median(timings[index]) <= limit < math.inf)
 
@@ -81,7 +81,7 @@ def _ready_candidates(candidates: Candidates, build: Build | None, *, overlap: b
     seen, progressed = None, time.monotonic()
     for now in polls(0.02):
         # Asked first: a task that ends in between would otherwise look as if no one had taken it.
-        is_queued = [pool.holds(keys[index].name) for index in waiting]
+        is_queued = [pool.is_pending(keys[index].name) for index in waiting]
         states = cache.states([keys[index] for index in waiting])
         for index, queued, state in list(zip(waiting, is_queued, states, strict=True)):
             if state is State.CLAIMED or (state is State.OPEN and queued):
@@ -89,7 +89,7 @@ def _ready_candidates(candidates: Candidates, build: Build | None, *, overlap: b
             if state is State.OPEN and index not in requeued and candidates.context.membership.claims():
                 requeued.add(index)  # Its owner has released it.
                 candidates.queue_again(index)
-            else:  # With no store, a neighbour's build is invisible here, and the timing waits on its lock.
+            else:  # With no store we cannot see another local process's build. Timing then waits on its lock.
                 waiting.remove(index)
                 ready.append(index)
         if seen != (seen := (len(waiting), pool.finished)):

@@ -34,9 +34,9 @@ from .timer import Bench
 Args = tuple[Any, ...]
 Meta = dict[str, Any]
 _OPTIONS_OF_TRITON_2 = ("num_warps", "num_stages", "num_ctas", "enable_warp_specialization")
-_RESET_LISTS = ("reset_to_zero", "restore_value", "reset_idx", "restore_idx")  # Before Triton 3.2, the last two.
+_RESET_LISTS = ("reset_to_zero", "restore_value", "reset_idx", "restore_idx")  # `*_idx` before Triton 3.2.
 
-_capturing = threading.RLock()
+_capture_lock = threading.RLock()
 
 
 class _Captured(BaseException):
@@ -47,7 +47,7 @@ class _Captured(BaseException):
 
 
 def jit_function_of(tuner: Any) -> Any:
-    """`None` under Triton's interpreter."""
+    """The `JITFunction` inside a tuner's wrappers. `None` under Triton's interpreter."""
     function = tuner.fn
     while function is not None and not isinstance(function, JITFunction):
         function = getattr(function, "fn", None)
@@ -72,17 +72,15 @@ class Candidates:
     def __init__(
         self, context: CompileContext, tuner: Any, bench: Bench, args: Args, meta: Meta, configs: list[Any]
     ) -> None:
-        self.context = context
-        self.tuner = tuner
-        self.configs = configs
+        self.context, self.tuner, self.configs = context, tuner, configs
         self.entry_keys: dict[int, EntryKey] = {}
         self._bench, self._args, self._meta = bench, args, meta
         self._jit = jit_function_of(tuner)
         self._arguments = tuner.nargs | meta
         self._tasks: dict[str, Task] | None = None
         self.name: str = self._jit.__name__
-        fixed = {each.name: self._arguments.get(each.name) for each in self._jit.params if each.is_constexpr}
-        self._constants = KernelConstants(self._jit, fixed)
+        constexprs = {each.name: self._arguments.get(each.name) for each in self._jit.params if each.is_constexpr}
+        self._constants = KernelConstants(self._jit, constexprs)
         extra, hooks = self._constants.digest(), self._user_hooks()
         key = kernel_key.stable_key(self._jit, extra)
         self.tuning = results.Tuning(
@@ -95,7 +93,7 @@ class Candidates:
                 conditions.of_environment(),
                 # A hook may communicate only in a job of several ranks.
                 hooks and (conditions.of_functions(hooks), process_group.group_size() > 1),
-                (fixed, extra),
+                (constexprs, extra),
             ),
         )
 
@@ -121,15 +119,13 @@ class Candidates:
         if not self._can_capture():
             return
         gpu = device.driver().get_current_device(), device.driver().get_current_target()
-        with self._running_hooks():
+        with self._undoing_hooks():
             for index in self.slowest_first():
                 # The rank that times this candidate meets the same error, and treats it as Triton does.
                 with suppress(Exception, communication.CollectiveAttempted):
-                    if (compile_it := self._capture(index)) and (entry_key := compile_state.key_of(compile_it)):
-                        self.entry_keys[index] = entry_key
-                        self._tasks[entry_key.name] = functools.partial(
-                            _compile, self.context, entry_key, compile_it, gpu
-                        )
+                    if (compile_it := self._capture(index)) and (key := compile_state.key_of(compile_it)):
+                        self.entry_keys[index] = key
+                        self._tasks[key.name] = functools.partial(_compile, self.context, key, compile_it, gpu)
         self.context.pool.submit(self._tasks)
 
     def queue_again(self, index: int) -> None:
@@ -143,13 +139,12 @@ class Candidates:
     def fits(self, index: int) -> bool:
         """Whether a candidate compiles and loads on this GPU, found without launching it."""
         try:
-            with suppress(communication.CollectiveAttempted), self._running_hooks(), user_code(), explain.collecting():
+            with suppress(communication.CollectiveAttempted), self._undoing_hooks(), user_code(), explain.collecting():
                 if kernel := self._prepare(index):
                     kernel._init_handles()
         except Exception as error:
-            with explain.collecting():
-                if explain.is_droppable(error):
-                    return False
+            if explain.is_droppable(error):
+                return False
             raise
         return True
 
@@ -164,9 +159,9 @@ class Candidates:
     def without_side_effects(self) -> Iterator[None]:
         """Undo what the candidates write, and refuse collectives, because only one rank launches them."""
         arguments = self._arguments
-        follows_addresses = any("pointer_type" in function.src for function in self._constants.functions)
+        casts_to_pointers = any("pointer_type" in function.src for function in self._constants.functions)
         pointers = [name for name, value in arguments.items() if _is_pointer(value)]
-        written = pointers if follows_addresses or not self._passes_arguments_on() else written_by(self._jit, pointers)
+        written = pointers if casts_to_pointers or not self._passes_arguments_on() else written_by(self._jit, pointers)
         has_hooks = bool(self._user_hooks()) or any(map(vars(self.tuner).get, _RESET_LISTS))
         with communication.forbidden(), snapshot.restoring(arguments, written, has_hooks=has_hooks) as unsaved:
             declared = (*getattr(self.tuner, "restore_value", ()), *getattr(self.tuner, "reset_to_zero", ()))
@@ -176,7 +171,7 @@ class Candidates:
             if not getattr(self.tuner, "user_defined_post_hook", False):
                 for name, value in arguments.items():
                     is_foreign = name in written and tensors.is_foreign(value)
-                    if is_foreign or (follows_addresses and tensors.may_hold_addresses(value)):
+                    if is_foreign or (casts_to_pointers and tensors.may_hold_addresses(value)):
                         cure = "give the kernel one config, or a pre_hook and a post_hook that put it back"
                         self._warn(name, "there is no way to copy the memory behind", cure)
             yield
@@ -204,8 +199,8 @@ class Candidates:
         return [hook for hook in hooks if hook and not _is_from_triton(hook)]
 
     @contextlib.contextmanager
-    def _running_hooks(self) -> Iterator[None]:
-        """The same for preparing a launch, which runs the configs' hooks an extra time on some ranks."""
+    def _undoing_hooks(self) -> Iterator[None]:
+        """Undo what the configs' hooks write, and refuse collectives: `_prepare` runs them on some ranks only."""
         has_hooks = any(config.pre_hook for config in self.configs)
         with communication.forbidden(), snapshot.restoring(self._arguments, (), has_hooks=has_hooks):
             yield
@@ -233,7 +228,7 @@ class Candidates:
 
     def _capture(self, index: int) -> Callable[[], object] | None:
         """The compile that a candidate needs, with device and target resolved here, on the rank's own thread."""
-        with _capturing, Patches() as patches:
+        with _capture_lock, Patches() as patches:
             original, this_thread = self._jit.compile, threading.get_ident()
 
             def intercept(*args: Any, **kwargs: Any) -> Any:

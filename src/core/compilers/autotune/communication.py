@@ -29,7 +29,7 @@ class CollectiveAttempted(BaseException):
 
 @contextlib.contextmanager
 def forbidden() -> Iterator[None]:
-    """In the block, a collective or send of this thread raises `Communicates` instead."""
+    """In the block, a collective or send of this thread raises `CollectiveAttempted` instead."""
     if process_group.group_rank() is None:
         yield
         return
@@ -47,7 +47,7 @@ def forbidden() -> Iterator[None]:
 
 
 def why_needs_peers(settings: Settings, name: str, sources: Iterable[str], arguments: Iterable[Any]) -> str | None:
-    """The reason, if it shows before anything is timed. `sources` are those of the kernel and its helpers."""
+    """Why every rank must tune, if known before timing. `sources` are those of the kernel and its helpers."""
     if any(fnmatch.fnmatchcase(name, pattern) for pattern in settings.tune_on_every_rank):
         return "tune_on_every_rank names it"
     if process_group.group_size() == 1:
@@ -56,12 +56,12 @@ def why_needs_peers(settings: Settings, name: str, sources: Iterable[str], argum
         if found := _REACHES_OTHER_GPUS.search(re.sub("#.*", "", source)):
             return f"its source has {found.group().strip()!r}, so it may wait for other GPUs"
     symmetric = sys.modules.get("torch.distributed._symmetric_memory")
-    if symmetric and any(_is_in(symmetric, tensor) for tensor in tensors_in(list(arguments))):
+    if symmetric and any(_is_symmetric(symmetric, tensor) for tensor in tensors_in(list(arguments))):
         return "an argument is in symmetric memory"
     return None
 
 
-def _is_in(symmetric: Any, tensor: torch.Tensor) -> bool:
+def _is_symmetric(symmetric: Any, tensor: torch.Tensor) -> bool:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout is not torch.strided:
         return False
     # A peer's buffer, and before torch 2.10 a rank's own, is memory that torch's allocator does not own.

@@ -1,6 +1,6 @@
 """What a later job must have in common with this one to reuse a winner, beyond the tuner's own key.
 
-Stock forgets its winners with the process, so a key may leave out the size of the work and still serve well.
+Stock Triton keeps winners only for one process, so users write keys that leave out the problem size.
 """
 
 import hashlib
@@ -23,7 +23,7 @@ def size_class(count: int) -> int:
 
 
 def of_arguments(arguments: Collection[Any]) -> list[int]:
-    """Size classes of the tensors and integers. Integers are capped, since one above every size is probably a seed."""
+    """Size classes of the tensors and integers. An integer above every tensor's size is capped: it may be a seed."""
     sizes = [tensor.numel() for tensor in tensors_in(list(arguments))]
     largest = max(sizes, default=0)
     sizes += [min(max(value, _SMALL_INTEGER), largest) for value in arguments if type(value) is int]

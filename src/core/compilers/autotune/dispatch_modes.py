@@ -16,19 +16,19 @@ def hiding_dispatch_modes() -> contextlib.AbstractContextManager[object]:
 
 @contextlib.contextmanager
 def hiding_all_modes() -> Iterator[None]:
-    """For our own operations. The user's hooks keep their function modes, one of which is the default device."""
+    """Also hides function modes. Not for the user's hooks, which may rely on one such as the default device."""
     with hiding_dispatch_modes(), torch._C.DisableTorchFunction():
         yield
 
 
 class BeforeEachOperation(TorchDispatchMode):
-    """A dispatch mode that calls `look(operator, args, kwargs)` before each operation on plain tensors."""
+    """A dispatch mode that calls `callback(operator, args, kwargs)` before each operation on plain tensors."""
 
     supports_higher_order_operators = True
 
-    def __init__(self, look: Callable[[Any, Sequence[Any], dict[str, Any]], None]) -> None:
+    def __init__(self, callback: Callable[[Any, Sequence[Any], dict[str, Any]], None]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._look = look
+        self._callback = callback
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -39,5 +39,5 @@ class BeforeEachOperation(TorchDispatchMode):
     ) -> Any:
         if any(kind is not torch.Tensor for kind in types):
             return NotImplemented  # A subclass such as DTensor goes first, and its own operations come back here.
-        self._look(operator, args, kwargs or {})
+        self._callback(operator, args, kwargs or {})
         return operator(*args, **kwargs or {})

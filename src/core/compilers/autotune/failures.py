@@ -12,7 +12,7 @@ from ...utils.log import describe
 from ..error_notes import explain
 from .results import median
 
-# Refusals that follow from the kernel, its arguments and the GPU's model alone.
+# Errors that depend only on the kernel, its arguments and the GPU's model, and so would happen again.
 _REFUSED = re.compile(
     "out of resource|invalid argument|too many resources requested|PassManager::run failed|Internal Triton PTX codegen"
 )
@@ -34,9 +34,7 @@ class FailedCandidates:
             with explain.collecting() as errors:
                 yield
         except Exception as error:
-            with explain.collecting():
-                is_dropped = explain.is_droppable(error) and self._candidates > 1
-            if not is_dropped:
+            if not (explain.is_droppable(error) and self._candidates > 1):
                 explain.explain(error)
                 raise
             self._errors[index] = error
@@ -48,7 +46,7 @@ class FailedCandidates:
             errors.clear()  # Their tracebacks hold the kernel's arguments.
 
     def are_deterministic(self) -> bool:
-        """Whether a later job would lose the same candidates. Call this before `raise_or_warn`."""
+        """Whether the same candidates would fail in a later job. Call this before `raise_or_warn`."""
         return all(map(_is_deterministic, self._errors.values()))
 
     def raise_or_warn(self, faults: Faults, timings: Iterable[Any]) -> None:
@@ -71,6 +69,6 @@ class FailedCandidates:
 def _is_deterministic(error: BaseException) -> bool:
     if isinstance(error, MemoryError | OSError) or _SHORTAGE.search(str(error).rpartition("^")[2]):
         return False
-    if isinstance(error, sys.modules["triton.compiler.errors"].CompilationError):  # It wraps what the front end met.
+    if isinstance(error, sys.modules["triton.compiler.errors"].CompilationError):  # It wraps the real error.
         return not isinstance(error.__cause__, MemoryError | OSError)
     return bool(_REFUSED.search(str(error)))

@@ -31,11 +31,10 @@ from .results import ON_EVERY_RANK, AutotuneResult, Timing, Tuning
 class _ThreadState(threading.local):
     """The tuning that this thread is in."""
 
-    def __init__(self) -> None:
-        # The tuner asks for one timing after another. The first request decides them all.
-        self.round: tuple[object, ...] | None = None
-        self.timings: dict[str, list[Timing | None]] = {}
-        self.pruned: tuple[Any, Any] = (None, None)  # A tuner, and the configs that it is about to time.
+    # The tuner asks for one config's timing at a time. The first request fills `timings` for all of them.
+    round: tuple[object, ...] | None = None  # The tuner and key that `timings` belongs to.
+    timings: dict[str, list[Timing | None]]
+    pruned: tuple[Any, Any] = (None, None)  # A tuner, and the configs that it is about to time.
 
 
 _thread = _ThreadState()
@@ -55,9 +54,7 @@ def install(patches: Patches) -> None:
 
     patches.with_targets(patch_table.TUNER_BENCH, functools.partial(patch_with_subclasses, hook=_bench))
     patches.with_targets(patch_table.TUNER_PRUNING, functools.partial(patch_with_subclasses, hook=_prune))
-    patches.with_targets(
-        patch_table.TUNER_SUBCLASSES, lambda base, name: patches.set(base, name, classmethod(on_subclass))
-    )
+    patches.with_targets(patch_table.TUNER_SUBCLASSES, functools.partial(patches.set, value=classmethod(on_subclass)))
     patches.apply(patch_table.TUNER_DISK_CACHE, _skip_disk_cache)
 
 
@@ -77,9 +74,7 @@ def deferred_tuning(context: CompileContext) -> Iterator[list[Callable[[], None]
             undo()
 
 
-def _skip_disk_cache(
-    original: Callable[..., bool], tuner: Any, key: Any, configs: Any, bench: Callable[[], None]
-) -> bool:
+def _skip_disk_cache(original: Callable[..., bool], tuner: Any, key: Any, configs: Any, bench: Any) -> bool:
     """Triton's own cache has no checksums, ignores the GPU model, and would let a warm node keep a different winner."""
     if sharing_context() is None:
         return original(tuner, key, configs, bench)
@@ -88,7 +83,7 @@ def _skip_disk_cache(
 
 
 def _prune(original: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Remembers the result, so that the user's function need not be called again."""
+    """Records the pruned configs, so that the user's pruning function is called only once for a key."""
     configs = None
     if (context := current_context()) and context.pruned_configs and args:
         with context.faults.guard("looking up the warm-up's configs", "they are pruned again"):
@@ -101,7 +96,7 @@ def _prune(original: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: An
 def _bench(original: Callable[..., Any], tuner: Any, /, *args: Any, config: Any, **meta: Any) -> Any:
     if compile_state.state.is_tuning or meta.get("warmup") or not (context := sharing_context()):
         return original(tuner, *args, config=config, **meta)
-    agreed = functools.partial(_agreed_timing, context, original, tuner, args, meta, config)
+    agreed = functools.partial(_job_timing, context, original, tuner, args, meta, config)
     with compile_state.tuning():
         with context.faults.guard("shared autotuning", "this rank tunes for itself"):
             if (timing := without_dynamo(lambda: agreed())()) is not None:
@@ -109,9 +104,7 @@ def _bench(original: Callable[..., Any], tuner: Any, /, *args: Any, config: Any,
         return original(tuner, *args, config=config, **meta)
 
 
-def _agreed_timing(
-    context: CompileContext, bench: Any, tuner: Any, args: Args, meta: Meta, config: Any
-) -> Timing | None:
+def _job_timing(context: CompileContext, bench: Any, tuner: Any, args: Args, meta: Meta, config: Any) -> Timing | None:
     """The job's timing of one config. `None` if this rank must time it itself."""
     if jit_function_of(tuner) is None:
         return None
@@ -120,10 +113,8 @@ def _agreed_timing(
     if _thread.pruned[0] is tuner or _thread.round != this_round or not _thread.timings.get(wanted):
         _thread.round = None
         configs = _take_pruned(tuner)
-        if wanted not in map(
-            describe_config, configs
-        ):  # A subclass with a search of its own: agree on each timing it takes.
-            configs = [config]
+        if wanted not in map(describe_config, configs):
+            configs = [config]  # A subclass runs its own search, so ranks agree on each timing separately.
         with hiding_dispatch_modes():
             result = _decide(context, Candidates(context, tuner, bench, args, meta, configs), key)
         _thread.round, _thread.timings = this_round, defaultdict(list)
@@ -135,17 +126,19 @@ def _agreed_timing(
 def _take_pruned(tuner: Any) -> list[Any]:
     (pruned_by, configs), _thread.pruned = _thread.pruned, (None, None)
     if pruned_by is tuner:
-        return list(configs) if isinstance(configs, Collection) else []  # An iterator is the tuner's to use up.
+        return list(configs) if isinstance(configs, Collection) else []  # We must not consume an iterator.
     return [] if tuner.early_config_prune or tuner.perf_model else list(tuner.configs)
 
 
 def _decide(context: CompileContext, candidates: Candidates, key: dict[str, str]) -> AutotuneResult:
     if reason := candidates.why_on_every_rank():
-        return _leave_to_every_rank(context, candidates, reason)
+        return _tune_on_every_rank(context, candidates, reason)
     tuning = candidates.tuning
     for _ in candidates.configs:
         timed_here: list[AutotuneResult] = []
-        if not (result := _find(context, tuning)):
+        result = results.find(context, tuning)
+        # ON_EVERY_RANK may come from a rank in the second warm-up pass. One in the first still chooses provisionally.
+        if not result or (result is ON_EVERY_RANK and context.provisional is not None):
             if device.is_capturing():
                 return ON_EVERY_RANK
             _help_compile(context, candidates, tuning)
@@ -156,11 +149,10 @@ def _decide(context: CompileContext, candidates: Candidates, key: dict[str, str]
             finally:
                 candidates.cancel()
         if result is ON_EVERY_RANK:
-            return _leave_to_every_rank(context, candidates, "its timer or a hook communicates")
+            return _tune_on_every_rank(context, candidates, "its timer or a hook communicates")
         if tuning is candidates.tuning:
-            miss_reasons.note_if_late(
-                context, f"tuned kernel {candidates.name}", key, is_new=result.is_new, warn=bool(timed_here)
-            )
+            label = f"tuned kernel {candidates.name}"
+            miss_reasons.note_if_late(context, label, key, is_new=result.is_new, warn=bool(timed_here))
         if result.winner in (own.winner for own in timed_here) or candidates.fits(result.winner):
             return result
         # The tuner's key need not cover every argument that decides what fits the GPU.
@@ -174,17 +166,10 @@ def _decide(context: CompileContext, candidates: Candidates, key: dict[str, str]
     return _measure(candidates, [], None)
 
 
-def _find(context: CompileContext, tuning: Tuning) -> AutotuneResult | None:
-    result = results.find(context, tuning)
-    # A rank in the second warm-up pass may have published this. Ranks in the first must choose provisionally too.
-    return None if result is ON_EVERY_RANK and context.provisional is not None else result
-
-
 def _help_compile(context: CompileContext, candidates: Candidates, tuning: Tuning) -> None:
-    helps = context.settings.share_work and (
-        context.membership.rank == 0 or context.cache.should_help(tuning.agreed_key(0))
-    )
-    if helps or (context.provisional is not None and context.membership.rank == 0):
+    is_rank_0 = context.membership.rank == 0
+    helps = context.settings.share_work and (is_rank_0 or context.cache.should_help(tuning.agreed_key(0)))
+    if helps or (is_rank_0 and context.provisional is not None):
         candidates.queue()
 
 
@@ -196,10 +181,10 @@ def _measure(candidates: Candidates, measured: list[AutotuneResult], build: Buil
     return measured[-1]
 
 
-def _leave_to_every_rank(context: CompileContext, candidates: Candidates, reason: str) -> AutotuneResult:
+def _tune_on_every_rank(context: CompileContext, candidates: Candidates, reason: str) -> AutotuneResult:
     """Let each rank time the tuner itself. The candidates are still compiled once, and before any is timed."""
     if context.membership.rank == 0:
-        _say_once(f"{candidates.name} is timed on every rank, as {reason}")
+        _log_once(f"{candidates.name} is timed on every rank, as {reason}")
     if not device.is_capturing():
         _help_compile(context, candidates, candidates.tuning)
         context.pool.wait_until_idle(context.membership.wait_timeout_s() / 4, lambda: None)
@@ -207,14 +192,14 @@ def _leave_to_every_rank(context: CompileContext, candidates: Candidates, reason
 
 
 @functools.cache
-def _say_once(message: str) -> None:
+def _log_once(message: str) -> None:
     log.info("%s", message)
 
 
 def _choose_provisionally(candidates: Candidates, key: dict[str, str]) -> AutotuneResult | None:
     """A result that picks the candidate that is quickest to compile, without timing any."""
     tuner, context = candidates.tuner, candidates.context
-    # A tuner with a cache of its own kind, or a search of its own, may keep a choice where we cannot take it back.
+    # A tuner with a custom cache class or a custom search may store its choice where we cannot undo it.
     if type(tuner.cache) is not dict or len(candidates.configs) == 1:
         return None
     for index in reversed(candidates.slowest_first()):

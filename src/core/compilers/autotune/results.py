@@ -5,8 +5,8 @@ its own hooks as it always does. A result is an entry with one file::
 
     winner.json    {"format": 1, "winner": <index>, "timings": [<for each candidate, as its timer gave it>, ...]}
 
-A result has two names. The ranks of a job agree on it under one that leaves out the size of their work, which may
-differ between them. It is stored for later jobs under one that has it.
+A result has two keys. Ranks agree on it under `agreed_key`, which leaves out the problem size, as that may differ
+between them. It is kept for later jobs under `stored_key`, which includes the size.
 """
 
 import hashlib
@@ -48,20 +48,18 @@ class AutotuneResult:
 
     @classmethod
     def read(cls, files: Files, candidates: int) -> "AutotuneResult":
-        fields = json.loads(files[FILE])
+        fields = json.loads(data := files[FILE])
         if fields["winner"] == ON_EVERY_RANK.winner:
             return ON_EVERY_RANK
         if fields["format"] != FORMAT or not 0 <= fields["winner"] < candidates == len(fields["timings"]):
-            raise DamagedEntryError(
-                f"{files[FILE]!r:.80} is not a verdict on {candidates} candidates in format {FORMAT}"
-            )
+            raise DamagedEntryError(f"{data!r:.80} is not a verdict on {candidates} candidates in format {FORMAT}")
         return cls(fields["winner"], fields["timings"])
 
     def files(self) -> dict[str, bytes]:
         return {FILE: json.dumps({"format": FORMAT, "winner": self.winner, "timings": self.timings}).encode()}
 
     def timing(self, index: int) -> Timing:
-        """A candidate's timing, raised if necessary so that a briefly timed loser never beats the winner."""
+        """A candidate's timing, increased if necessary so that a briefly timed loser never beats the winner."""
         own, best = self.timings[index], median(self.timings[self.winner])
         if index == self.winner or median(own) > best:
             return own
@@ -69,7 +67,7 @@ class AutotuneResult:
         return [above, *own[1:]] if isinstance(own, list) else above
 
 
-ON_EVERY_RANK = AutotuneResult(-1, (), is_reusable=False)  # No one rank can time the candidates.
+ON_EVERY_RANK = AutotuneResult(-1, (), is_reusable=False)  # Timing needs all ranks, so each times for itself.
 
 
 @dataclass(frozen=True)
@@ -131,9 +129,9 @@ def agree(context: CompileContext, tuning: Tuning, measure: Callable[[Build], Au
                 build.abandon()
                 cache.stats.add(EntryKind.WINNER.value)
                 return result
-            outcome = build.publish(
-                files | {_STORE_AS: stored.name.encode()} if claims and result.is_reusable else files
-            )
+            if claims and result.is_reusable:
+                files[_STORE_AS] = stored.name.encode()
+            outcome = build.publish(files)
     assert not isinstance(outcome, Build)
     return _accept(context, tuning, outcome.files) if claims else AutotuneResult.read(outcome.files, tuning.candidates)
 

@@ -40,15 +40,15 @@ class _Snapshot:
             self._unsaved = {name: [view for view in each if view is not None] for name, each in views.items()}
 
     def save(self, name: str) -> bool:
-        is_whole = True
+        saved_all = True
         with hiding_all_modes():
             for memory in self._unsaved.pop(name):
                 if (key := (memory.data_ptr(), memory.shape, memory.stride())) not in self._copies:
                     if (copy := _copy(memory)) is None:
-                        is_whole = False
+                        saved_all = False
                     else:
                         self._copies[key] = memory, copy
-        return is_whole
+        return saved_all
 
     def save_what_is_written(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         declared = getattr(getattr(operator, "_schema", None), "arguments", ())

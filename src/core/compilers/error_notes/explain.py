@@ -65,7 +65,8 @@ def collecting() -> Iterator[list[Exception]]:
 
 def is_droppable(error: Exception) -> bool:
     """Whether it is one candidate's own failure, after which the others can still be tried."""
-    return explain(error) and not causes.is_sticky_error(str(error))
+    with collecting():  # So that the note is not shown.
+        return explain(error) and not causes.is_sticky_error(str(error))
 
 
 def add_reasons(error: Exception, kernel: str, failed: Sequence[Exception]) -> None:

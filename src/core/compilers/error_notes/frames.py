@@ -1,4 +1,4 @@
-"""Reads which kernel failed, and at what, from the frames of Triton and Inductor that an error has come through.
+"""Reads which kernel failed, and at which stage, from Triton's and Inductor's frames in an error's traceback.
 
 Nothing has to be recorded beforehand, so a launch that succeeds pays nothing.
 """
@@ -57,8 +57,8 @@ def read(error: BaseException) -> Failure | None:
     threads = (field("num_warps") or 0) * getattr(target, "warp_size", 64 if torch.version.hip else 32)
     gpu, has = _gpu(kernel) if stage in (Stage.LOAD, Stage.LAUNCH) else (None, Resources())
     arch = _arch_of(target) or has.arch or ""
-    number = int(arch.removeprefix("sm_")) if arch.startswith("sm_") else None
-    ptxas = None if torch.version.hip else tools.ptxas_path(number)
+    sm_number = int(arch.removeprefix("sm_")) if arch.startswith("sm_") else None
+    ptxas = None if torch.version.hip else tools.ptxas_path(sm_number)
     return Failure(
         stage,
         message=f"{type(error).__name__}: {error}",
@@ -69,16 +69,16 @@ def read(error: BaseException) -> Failure | None:
         gpu=gpu,
         has=has,
         ptxas=toolchain.ptxas_release(ptxas) if ptxas else None,
-        broken_tools=[finding for finding in _tools_of(stage, error, number) if finding.level is Level.PROBLEM],
+        broken_tools=[finding for finding in _tools_of(stage, error, sm_number) if finding.level is Level.PROBLEM],
     )
 
 
 def _frames(error: BaseException) -> Iterator[FrameType]:
     """The frames that the error has unwound and then their callers, innermost first."""
-    left = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    yield from reversed(left)
-    if left and left[0].f_back:
-        yield from (frame for frame, _ in traceback.walk_stack(left[0].f_back))
+    unwound = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    yield from reversed(unwound)
+    if unwound and unwound[0].f_back:
+        yield from (frame for frame, _ in traceback.walk_stack(unwound[0].f_back))
 
 
 def _is_compiler_frame(frame: FrameType) -> bool:

@@ -1,6 +1,6 @@
-"""The patches that see errors of loading and launching. They are gone once a kernel has launched.
+"""The patches that add notes to errors of loading and launching. A kernel loses them after its first launch.
 
-Triton calls `_init_handles` and reads `run` on every launch, so patching either would cost every launch a frame.
+Triton calls `_init_handles` and reads `run` on every launch, so patching either would slow every launch down.
 The error of a later launch is explained where it leaves a scope of the job, or ends the program.
 """
 
@@ -43,7 +43,7 @@ def _first_launch_class(base: Any, around_build: Callable[..., Any]) -> type:
             if name != "run":
                 return found
             self.__class__ = base
-            # Any other caller may keep what it is given, and would then pay on every launch.
+            # A caller outside Triton may cache `run`, and our wrapper would then slow all its launches.
             if not str(sys._getframe(1).f_globals.get("__name__")).startswith("triton."):
                 return found
 

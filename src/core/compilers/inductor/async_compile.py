@@ -16,7 +16,7 @@ from ...utils.signals import suppress
 from ..context import current_context, sharing_context
 from ..versions import triton_modules
 
-# Starting a pool takes about as long, so a rank that has compiled this much alone is better off with one.
+# A rank starts a pool after this many seconds of compiling without one, which is about what starting one takes.
 OWN_KERNELS_S = 4.0
 _MIN_POOL_SIZE = 4
 _MODULES = ("torch._inductor.async_compile", "torch._inductor.codecache")  # Since torch 2.4, and before.
@@ -25,37 +25,34 @@ _MODULES = ("torch._inductor.async_compile", "torch._inductor.codecache")  # Sin
 class WorkerPools:
     """The sizing policy. Rank 0 gets the node's CPUs, and other ranks start workers only for kernels of their own."""
 
-    def __init__(self, patches: Patches, faults: Faults, share: Callable[[], int]) -> None:
-        self._faults = faults
-        self._share = share
+    def __init__(self, patches: Patches, faults: Faults, share_of_cpus: Callable[[], int]) -> None:
+        self._faults, self._share_of_cpus = faults, share_of_cpus
+        self.variables: dict[str, tuple[str, str | None]] = {}  # As in `WorkerEnv.variables`.
         self._own_kernels_s = 0.0
         self._has_own_kernels = False
         self._pid = os.getpid()
-        # A pool has the environment of the moment when it started, both before activation and after it ends.
+        # Workers keep the environment that they started with, so stop them now and again when the job closes.
         stop_workers()
         patches.on_undo(lambda: stop_workers() if os.getpid() == self._pid else None)
         # torch 2.7 starts the pool as the module is imported, before we can patch it.
-        self._holding = Patches()
-        patches.on_undo(self._holding.undo)
-        self._holds_start = _MODULES[0] not in sys.modules and "TORCH_WARM_POOL" not in os.environ
-        if self._holds_start:
-            self._holding.variable("TORCH_WARM_POOL", "0")
+        self._start_delay = Patches()
+        patches.on_undo(self._start_delay.undo)
+        self._delays_start = _MODULES[0] not in sys.modules and "TORCH_WARM_POOL" not in os.environ
+        if self._delays_start:
+            self._start_delay.variable("TORCH_WARM_POOL", "0")
+            self.variables["TORCH_WARM_POOL"] = ("0", None)
         patches.apply(patch_table.POOL_SIZE, self._start_subprocess_pool)
         patches.apply(patch_table.EXECUTOR_SIZE, self._start_pool)
         patches.apply(patch_table.THREAD_POOL_SIZE, self._start_thread_pool)
         patches.apply(patch_table.POOL_USE, lambda original, owner: not self._skips_pool() and original(owner))
         patches.apply(patch_table.POOL_START, lambda original, owner: None if self._skips_pool() else original(owner))
-        patches.apply(patch_table.OWN_KERNELS, self._triton)
-        patches.on_import(_MODULES[0], self._end_hold)
+        patches.apply(patch_table.OWN_KERNELS, self._compile_kernel)
+        patches.on_import(_MODULES[0], self._end_start_delay)
 
-    @property
-    def variables(self) -> dict[str, tuple[str, str | None]]:
-        return {"TORCH_WARM_POOL": ("0", None)} if self._holds_start else {}
-
-    def _end_hold(self, module: ModuleType) -> None:
-        self._holding.undo()
+    def _end_start_delay(self, module: ModuleType) -> None:
+        self._start_delay.undo()
         with self._faults.guard("starting Inductor's worker pool", "it starts at the first kernel"):
-            if self._holds_start and not hasattr(module, "maybe_warm_pool") and self._rank() == 0:
+            if self._delays_start and not hasattr(module, "maybe_warm_pool") and self._rank() == 0:
                 module.AsyncCompile.warm_pool()
 
     def _rank(self) -> int:
@@ -64,13 +61,13 @@ class WorkerPools:
 
     def _skips_pool(self) -> bool:
         context = sharing_context()
-        has_leader = bool(context and context.membership.claims() and context.membership.rank)
-        return has_leader and not self._has_own_kernels and not _user_chose_size()
+        waits_for_rank_0 = bool(context and context.membership.claims() and context.membership.rank)
+        return waits_for_rank_0 and not self._has_own_kernels and not _user_chose_size()
 
     def _start_pool(self, original: Callable[..., Any], size: int, *args: Any, **kwargs: Any) -> Any:
         if not _user_chose_size():
             slots = resources.compile_slots()
-            size = min(size, slots, max(_MIN_POOL_SIZE, self._share()) if self._rank() else slots)
+            size = min(size, slots, max(_MIN_POOL_SIZE, self._share_of_cpus()) if self._rank() else slots)
         return original(size, *args, **kwargs)
 
     def _start_subprocess_pool(self, original: Callable[..., None], pool: Any, *args: Any, **kwargs: Any) -> None:
@@ -82,7 +79,7 @@ class WorkerPools:
             return self._start_pool(original, *args, **kwargs)
         return original(*args, **kwargs)
 
-    def _triton(self, original: Callable[..., Any], compiler: Any, *args: Any, **kwargs: Any) -> Any:
+    def _compile_kernel(self, original: Callable[..., Any], compiler: Any, *args: Any, **kwargs: Any) -> Any:
         with self._faults.guard("selecting Inductor's ptxas", "ranks may compile a kernel twice"):
             _use_bundled_ptxas()
         if not (self._skips_pool() and (context := current_context())):
@@ -121,7 +118,7 @@ def _forget_pools(module: Any, *getters: str) -> None:
 
 
 def forget_cache_folder() -> None:
-    """torch 2.3 reads its variable once."""
+    """Make torch 2.3 read `TORCHINDUCTOR_CACHE_DIR` again. It caches the value."""
     with suppress(KeyError, AttributeError):
         sys.modules["torch._inductor.utils"].cache_dir.cache_clear()
 

@@ -48,14 +48,13 @@ def _add_candidates_unless_decided(original: Callable[[Any], None], tuner: Any) 
 
 def _bench(original: Callable[..., Any], tuner: Any, launcher: Any, /, *args: Any, **kwargs: Any) -> Any:
     context = sharing_context()
-    # The subclass, and the profiler, time a kernel to report on it and not to choose.
+    # `DebugAutotuner` and the profiler time a kernel to report on it, and not to choose a config.
     if context and type(tuner).__name__ == "CachingAutotuner" and not kwargs.get("with_profiler"):
         with context.faults.guard("sharing Inductor's autotuning", "this rank tunes for itself"):
             if launcher not in _thread.timings and not device.is_capturing() and _is_shared(context, tuner, args):
                 # Coordinate descent tries one new launcher at a time.
                 launchers = list(tuner.launchers) if launcher in tuner.launchers else [launcher]
-                time_one = functools.partial(_time, original, tuner, args, kwargs)
-                _thread.timings = _agree(context, tuner, launchers, args, time_one)
+                _thread.timings = _agree(context, original, tuner, launchers, args, kwargs)
             if launcher in _thread.timings:
                 return _thread.timings.pop(launcher)
     return original(tuner, launcher, *args, **kwargs)
@@ -77,28 +76,23 @@ def _source_of(filename: str | None, kernel_source: str) -> str:
     return text.partition("@triton.jit")[2] or text
 
 
-def _time(bench: Callable[..., Any], tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any], launcher: Any) -> Any:
-    with user_code(), hiding_dispatch_modes():
-        return bench(tuner, launcher, *args, **kwargs)
-
-
 def _agree(
-    context: CompileContext, tuner: Any, launchers: list[Any], args: tuple[Any, ...], time_one: Callable[[Any], Any]
+    context: CompileContext, bench: Any, tuner: Any, launchers: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> dict[Any, Timing]:
     def measure(build: Build) -> AutotuneResult:
-        # Inductor's timer counts a stalled host's time, and a warm-up pass may have left candidates compiling.
+        # A busy host skews Inductor's timer, and a warm-up pass may have left candidates compiling.
         context.pool.wait_until_idle(context.membership.wait_timeout_s() / 4, build.progress)
         timings, failures = [math.inf] * len(launchers), FailedCandidates(tuner.fn.__name__, len(launchers))
         for index, launcher in enumerate(launchers):
-            with failures.catching(index):
-                timings[index] = time_one(launcher)
+            with failures.catching(index), user_code(), hiding_dispatch_modes():
+                timings[index] = bench(tuner, launcher, *args, **kwargs)
             build.progress()
         is_reusable = failures.are_deterministic()
         failures.raise_or_warn(context.faults, timings)
         return replace(AutotuneResult.from_timings(timings), is_reusable=is_reusable)
 
-    like_work = (conditions.of_arguments(args), conditions.of_environment())
-    tuning = Tuning(tuner.fn.__name__, len(launchers), _identity(tuner, launchers), like_work)
+    reuse_conditions = (conditions.of_arguments(args), conditions.of_environment())
+    tuning = Tuning(tuner.fn.__name__, len(launchers), _identity(tuner, launchers), reuse_conditions)
     result = results.find(context, tuning) or results.agree(context, tuning, measure)
     if not result.is_reusable:
         tuner.save_cache_hook = None  # Inductor would keep the winner in its own cache.
@@ -109,10 +103,8 @@ def _identity(tuner: Any, launchers: list[Any]) -> tuple[Any, ...]:
     """All that Inductor tells its tuners apart by. The generated file's hash would not do: it has the device index."""
     compiled_with = {name: value for name, value in tuner.triton_meta.items() if name not in ("device", "configs")}
     grid = {name: value for name, value in getattr(tuner, "inductor_meta", {}).items() if "grid" in name}
-    # Where a launcher has its binary's name, that covers the kernel's helpers and their constants too.
-    configs = [
-        (each.config.kwargs, each.config.num_warps, each.config.num_stages, _binary_of(each)) for each in launchers
-    ]
+    # A binary's hash, where the launcher has one, covers the kernel's helpers and their constants too.
+    configs = [(one.config.kwargs, one.config.num_warps, one.config.num_stages, _binary_of(one)) for one in launchers]
     return "inductor", tuner.fn.src, compiled_with, tuner.size_hints, grid, configs
 
 

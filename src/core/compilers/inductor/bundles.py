@@ -1,4 +1,4 @@
-"""Brings the kernels that are bundled in Inductor's graph cache in through the node cache.
+"""Checks the kernels that are bundled in Inductor's cached graphs, and adds them to the node's cache.
 
 On a graph-cache hit Inductor writes binaries with no call to the cache manager, and its static launcher then pairs
 the graph's metadata with whichever binary is on disk.
@@ -28,10 +28,10 @@ def _read_and_emit(original: Callable[[Any], Any], bundle: Any) -> Any:
         return original(bundle)
     with context.faults.guard("checking a graph's bundled kernels", "they are loaded as Inductor would"):
         if isinstance(bundle, list):  # Before the static launcher, a bundle is just its kernels.
-            _adopt(context, bundle)
+            _add_to_cache(context, bundle)
             bundle = []
         else:
-            matching = _adopt(context, bundle.kernel_artifacts)
+            matching = _add_to_cache(context, bundle.kernel_artifacts)
             # A launcher that is left out is rebuilt from its source, through the cache manager.
             launchers = [static for static in bundle.static_autotuners or () if _keys_of(static) <= matching]
             for static in launchers:
@@ -40,19 +40,19 @@ def _read_and_emit(original: Callable[[Any], Any], bundle: Any) -> Any:
     return original(bundle)
 
 
-def _adopt(context: CompileContext, kernels: list[Any]) -> set[str]:
+def _add_to_cache(context: CompileContext, kernels: list[Any]) -> set[str]:
     """Returns the keys of the kernels that are now on this node exactly as they are in the bundle."""
     matching = set()
     for kernel in kernels:
-        if not (files := _checked(context, kernel)):
+        if not (files := _verified_files(context, kernel)):
             continue
         entry = context.cache.add(EntryKey(kernel.kernel_hash, "a kernel of a cached graph", EntryKind.KERNEL), files)
-        if entry.folder.parent == context.cache_root and _loaded(entry.files) == _loaded(files):
+        if entry.folder.parent == context.cache.root and _launch_files(entry.files) == _launch_files(files):
             matching.add(kernel.kernel_hash)
     return matching
 
 
-def _checked(context: CompileContext, kernel: Any) -> entry_format.Files | None:
+def _verified_files(context: CompileContext, kernel: Any) -> entry_format.Files | None:
     bundled = {artifact.filename: artifact.payload for artifact in kernel.artifacts}
     if (manifest := bundled.get(entry_format.MANIFEST)) is None:  # A stock process cached the graph.
         return group_file.kernel_in(bundled)
@@ -63,7 +63,7 @@ def _checked(context: CompileContext, kernel: Any) -> entry_format.Files | None:
         return None
 
 
-def _loaded(files: entry_format.Files) -> entry_format.Files:
+def _launch_files(files: entry_format.Files) -> entry_format.Files:
     return ir.without_ir(entry_format.without_cost(files))
 
 

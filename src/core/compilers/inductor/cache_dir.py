@@ -20,9 +20,8 @@ from ..locations import INDUCTOR
 from ..versions import INDUCTOR_VARIABLE
 from .async_compile import forget_cache_folder
 
-CODECACHE = "torch._inductor.codecache"
 AS_STOCK = "it is loaded as Inductor would"
-_CONTENT_NAME_LENGTH = 51
+_HASH_NAME_LENGTH = 51
 
 
 class InductorCacheDir:
@@ -56,7 +55,7 @@ class InductorCacheDir:
         if (data := read_if_possible(path := checksums.folder / relative)) is None:
             return None
         if (is_intact := checksums.verify(relative, data)) is None:
-            is_intact = _looks_whole(path, data)
+            is_intact = _looks_intact(path, data)
         if not is_intact:
             self._drop(path)
         return data if is_intact else None
@@ -66,7 +65,7 @@ class InductorCacheDir:
             if (checksums := self.checksums()) and (relative := checksums.relative(path)):
                 checksums.pin(relative)
             data = read_if_possible(Path(path))
-            # A file's name ignores the white space at its ends.
+            # Inductor strips the content before it hashes it for the file's name.
             if data is not None and data.strip() != (content.encode() if isinstance(content, str) else content).strip():
                 self._drop(Path(path))
                 return True
@@ -88,16 +87,16 @@ class InductorCacheDir:
 
 
 def codecache() -> Any:
-    return sys.modules[CODECACHE]
+    return sys.modules["torch._inductor.codecache"]
 
 
-def _looks_whole(path: Path, data: bytes) -> bool:
+def _looks_intact(path: Path, data: bytes) -> bool:
     """The best check that is possible for a file with no checksum."""
     if path.suffix in (".so", ".o"):
         if len(data) < 64 or not data.startswith(b"\x7fELF"):
             return False
         table, row_size, rows = struct.unpack_from("=Q10xHH", data, 40)  # The section table, which is written last.
         return bool(table + row_size * rows <= len(data))
-    if len(path.name) == _CONTENT_NAME_LENGTH and not path.suffix:
+    if len(path.name) == _HASH_NAME_LENGTH and not path.suffix:
         return bool(codecache().sha256_hash(data) == path.name)
     return bool(data.strip(b"\0"))

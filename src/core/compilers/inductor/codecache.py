@@ -26,7 +26,7 @@ _TUNING = ".best_config"
 
 
 class CodeCacheHooks:
-    """Installs those hooks, and holds their state."""
+    """Records a checksum for each file that Inductor writes, and verifies it before Inductor reads the file."""
 
     def __init__(
         self, patches: Patches, faults: Faults, stats: Stats, graphs: Callable[[], GraphWriter | None]
@@ -36,11 +36,11 @@ class CodeCacheHooks:
         patches.apply(patch_table.CODE_WRITE, self._write_code)
         patches.apply(patch_table.FILE_WRITE, self._write)
         patches.apply(patch_table.TUNING_WRITE, self._put_tuning)
-        patches.apply(patch_table.LIBRARY_BUILD, self._link)
+        patches.apply(patch_table.LIBRARY_BUILD, self._build_library)
         patches.apply(patch_table.GRAPH_LOOKUP, self._graph_folder)
         patches.apply(patch_table.AUTOGRAD_LOOKUP, self._autograd_lookup)
         patches.apply(patch_table.GRAPH_LOAD, self._load_graph)
-        patches.apply(patch_table.KERNEL_SOURCE, self._triton)
+        patches.apply(patch_table.KERNEL_SOURCE, self._check_kernel_source)
 
     def _write(self, original: Callable[..., None], path: Any, content: str | bytes, *args: Any, **kwargs: Any) -> None:
         data = content if isinstance(content, bytes) else content.encode()
@@ -56,7 +56,7 @@ class CodeCacheHooks:
                 raise
             self._faults.warn_once(_TUNING, f"Inductor's tuning results cannot be saved ({error})")
         if relative and (relative.startswith((*_GRAPH_FOLDERS, "cache/")) or relative.endswith(_TUNING)):
-            self._note(relative, data, written=True)
+            self._record_for_archive(relative, data, written=True)
 
     def _put_tuning(self, original: Callable[..., None], backend: Any, path: str, data: bytes) -> None:
         """Up to torch 2.7 Inductor writes these in place, where a neighbour can read half of one."""
@@ -78,7 +78,7 @@ class CodeCacheHooks:
             self._folder.drop_unless_equal(codecache().get_path(graph.cache_key, "py")[2], graph.source_code)
         return original(graph, *args, **kwargs)
 
-    def _triton(self, original: Callable[..., Any], compiler: Any, *args: Any, **kwargs: Any) -> Any:
+    def _check_kernel_source(self, original: Callable[..., Any], compiler: Any, *args: Any, **kwargs: Any) -> Any:
         """Checks a kernel's source and tuning result here, since a worker reads them before it has our hooks."""
         with self._faults.guard("checking a kernel's source", AS_STOCK), suppress(OSError):
             _, path = codecache().write(args[1] if len(args) > 1 else kwargs["source_code"], "py")
@@ -86,14 +86,14 @@ class CodeCacheHooks:
         return original(compiler, *args, **kwargs)
 
     def _graph_folder(self, original: Callable[..., str], *args: Any, **kwargs: Any) -> str:
-        self._look_up(folder := original(*args, **kwargs))
+        self._restore_and_check(folder := original(*args, **kwargs))
         return folder
 
     def _autograd_lookup(self, original: Callable[..., Any], key: str, *args: Any, **kwargs: Any) -> Any:
-        self._look_up(os.path.join(codecache().cache_dir(), "aotautograd", key))
+        self._restore_and_check(os.path.join(codecache().cache_dir(), "aotautograd", key))
         return original(key, *args, **kwargs)
 
-    def _look_up(self, folder: str) -> None:
+    def _restore_and_check(self, folder: str) -> None:
         with self._faults.guard("restoring graphs", "they are compiled"), suppress(OSError):
             if (graphs := self._graphs()) and (checksums := self._folder.checksums()):
                 for relative, data in graphs.take_restored().items():
@@ -110,14 +110,14 @@ class CodeCacheHooks:
         intact = {relative: data for relative, data in found.items() if data is not None}
         graphs, files = self._graphs(), list(intact)
         for relative in graphs.filter_own(files) if graphs and files and _graph_of(files[0]) else files:
-            self._note(relative, intact[relative], written=False)
+            self._record_for_archive(relative, intact[relative], written=False)
 
-    def _note(self, relative: str, data: bytes, *, written: bool) -> None:
+    def _record_for_archive(self, relative: str, data: bytes, *, written: bool) -> None:
         with self._faults.guard("noting a graph", "it is not archived"), suppress(OSError):
             if graphs := self._graphs():
                 graphs.record(relative, data, _graph_of(relative), written=written)
 
-    def _link(self, original: Callable[..., None], lock_path: str, builders: Any, *args: Any) -> None:
+    def _build_library(self, original: Callable[..., None], lock_path: str, builders: Any, *args: Any) -> None:
         """Holds our own lock until the library has a checksum, and takes Inductor's to wait for stock processes."""
         timeout_s = codecache().LOCK_TIMEOUT
         checksums, unbuilt = None, []
@@ -142,6 +142,6 @@ def _graph_of(relative: str) -> str | None:
 
 
 def _targets(builders: Any, more: Sequence[Any]) -> list[str]:
-    """By version there is one builder or several, and before builders a path."""
+    """The files that a build writes. Depending on its version, torch passes one builder, several, or a path."""
     each = builders if isinstance(builders, list | tuple) else [builders]
     return [one.get_target_file_path() for one in each if not isinstance(one, str)] or list(more[:1])

@@ -45,7 +45,7 @@ def _decide(original: Callable[..., bool], /, *args: Any, **kwargs: Any) -> bool
 
 
 def _look_up(original: Callable[[str], bool | None], key: str) -> bool | None:
-    decide, _thread.decide = _thread.decide, None  # The rank that times comes here again, and is let through.
+    decide, _thread.decide = _thread.decide, None  # `decide` calls this hook again, and must reach `original`.
     if decide and (context := sharing_context()):
         with context.faults.guard("sharing Inductor's choice of padding", "this rank chooses for itself"):
             if not device.is_capturing():

@@ -1,4 +1,4 @@
-"""Reports the graphs that `torch.compile` compiles late."""
+"""Reports the graphs that `torch.compile` compiles late: after the first step of a phase."""
 
 import re
 import sys
@@ -22,9 +22,8 @@ class RecompileMonitor:
         explained = False
         for code, failures in list(dynamo.guard_failures.items()):
             if len(failures) > self._failures.get(id(code), 0):
-                reason = re.sub(
-                    r"^\d+/\d+: ", "", str(getattr(failures[-1], "reason", failures[-1])).strip()
-                ).partition("\n")[0]
+                text = str(getattr(failures[-1], "reason", failures[-1])).strip()
+                reason = re.sub(r"^\d+/\d+: ", "", text).partition("\n")[0]
                 phases.note(f"graph {code.co_name}", reason, warn=warn)
                 explained = True
             self._failures[id(code)] = len(failures)

@@ -30,7 +30,7 @@ class CompileThreadPool:
     def running(self) -> int:
         return len(self._threads)
 
-    def holds(self, name: str) -> bool:
+    def is_pending(self, name: str) -> bool:
         return name in self._unfinished
 
     def submit(self, tasks: Mapping[str, Task]) -> None:
@@ -76,20 +76,18 @@ class CompileThreadPool:
         with suppress(OSError):
             me = threading.get_native_id()
             os.setpriority(os.PRIO_PROCESS, me, os.getpriority(os.PRIO_PROCESS, me) + _NICENESS)
-        while queued := self._next():
-            name, task = queued
+        while True:
+            with self._lock:
+                if not self._queue:
+                    self._threads.discard(threading.current_thread())
+                    return
+                name = next(iter(self._queue))
+                task = self._queue.pop(name)
             # Whoever needs the kernel compiles it again, and meets the error on the thread that can raise it.
             with suppress(Exception):
                 task()
             with self._lock:
                 self._done(name)
-
-    def _next(self) -> tuple[str, Task] | None:
-        with self._lock:
-            if self._queue:
-                return (name := next(iter(self._queue))), self._queue.pop(name)
-            self._threads.discard(threading.current_thread())
-            return None
 
     def _done(self, name: str) -> None:
         self._unfinished.discard(name)

@@ -1,8 +1,8 @@
-"""Finds the constants and helper functions that shape a kernel, but that Triton leaves out of its key.
+"""Finds the constants and helper functions that affect a kernel's binary, but that Triton leaves out of its key.
 
 Triton's key has the kernel's source, its helpers' in most cases, the text of its `constexpr` arguments, and since 3.5
 its `constexpr` globals. It lacks `module.NAME`, a helper's defaults, dtypes and functions under another name, and
-whatever an object does not show in its text. In doubt a value is counted, which can only cost a compile.
+whatever an object's `repr` does not show. If in doubt we include a value, which at worst costs a compile.
 """
 
 import dataclasses
@@ -43,11 +43,11 @@ class KernelConstants:
 
     def __init__(self, kernel: Any, arguments: Mapping[Any, Any]) -> None:
         self.functions: list[Any] = []  # The kernel and its helpers, but for Triton's own.
-        self._missing: set[str] = set()
-        self._links: set[str] = set()  # Which of Triton's hashed helpers are one and the same.
+        self._missing: set[str] = set()  # One line for each value that Triton's key lacks.
+        self._links: set[str] = set()  # Which of the values in Triton's key are the same object.
         self._labels: dict[tuple[int, bool], tuple[str, object]] = {}
-        self._words: set[str] = set()
-        self._holders: list[tuple[str, object, set[str]]] = []  # With the attributes that have been looked at.
+        self._words: set[str] = set()  # Every attribute name that a source may look up.
+        self._holders: list[tuple[str, object, set[str]]] = []  # Label, object, and its attributes visited so far.
         self._visits = 0
         self._triton = triton_version()
         kernel.cache_key  # noqa: B018 (It has Triton record the globals that it saw.)
@@ -80,17 +80,15 @@ class KernelConstants:
             return self._visit(label, value, in_key=True)
         if libraries.is_definition(value) and not libraries.has_usual_name(reference.name, value, function):
             self._missing.add(f"{label}: {reference.name} is {libraries.name_of(value)}")
-        is_fixed = (libraries.is_definition(value) and libraries.is_pure(value)) or value is getattr(
-            tl, reference.name, _ABSENT
-        )
+        is_pure = libraries.is_definition(value) and libraries.is_pure(value)
+        is_fixed = is_pure or value is getattr(tl, reference.name, _ABSENT)  # Only the installed versions decide it.
         for step in reference.steps:
             if is_jit(value) or (part := _step(value, step)) is _ABSENT:
                 break
-            is_fixed = (
-                libraries.is_fixed_module(value)
-                if isinstance(value, types.ModuleType)
-                else is_fixed and libraries.is_from_triton(value)
-            )
+            if isinstance(value, types.ModuleType):
+                is_fixed = libraries.is_fixed_module(value)
+            else:
+                is_fixed = is_fixed and libraries.is_from_triton(value)
             value = part
         if isinstance(value, types.ModuleType):
             is_fixed = libraries.is_fixed_module(value)
@@ -125,7 +123,7 @@ class KernelConstants:
         elif isinstance(value, enum.Enum) and not libraries.provides(value):
             self._visit(f"{label}={value.name}", value.value, in_key=False)
         elif isinstance(value, _PLAIN):
-            self._note(label, repr(value), in_key=in_key)
+            self._record(label, repr(value), in_key=in_key)
             if isinstance(value, str) and value.isidentifier():
                 self._words.add(value)
         elif isinstance(value, types.MethodType | types.BuiltinMethodType) and not libraries.is_definition(value):
@@ -135,9 +133,8 @@ class KernelConstants:
             self._visit(f"{label}.self", value.__self__, in_key=False)
             self._visit(label, value.__func__, in_key=in_key, is_direct=is_direct)
         elif libraries.is_definition(value) and not isinstance(value, types.ModuleType):
-            self._note(
-                label, libraries.name_of(value) if libraries.is_pure(value) else only_this_process(), in_key=in_key
-            )
+            text = libraries.name_of(value) if libraries.is_pure(value) else only_this_process()
+            self._record(label, text, in_key=in_key)
         else:
             in_key &= is_direct or not (is_jit(value) or isinstance(value, types.FunctionType))
             if (key := (id(value), in_key)) in self._labels:
@@ -149,25 +146,21 @@ class KernelConstants:
     def _visit_parts(self, label: str, value: Any, *, in_key: bool) -> None:
         if is_jit(value) or isinstance(value, types.FunctionType):
             return self._visit_function(label, value, in_key=in_key and is_jit(value))
-        self._note(
-            label,
-            libraries.name_of(value if isinstance(value, type | types.ModuleType) else type(value)),
-            in_key=in_key,
-        )
+        kind = value if isinstance(value, type | types.ModuleType) else type(value)
+        self._record(label, libraries.name_of(kind), in_key=in_key)
         if type(value) is getattr(tl, "tuple", None):
             value = value.values
         if isinstance(value, Mapping):
             self._visit_each(label, ((repr(key), part) for key, part in value.items()), in_key=in_key)
         elif isinstance(value, list | tuple):
-            self._visit_each(
-                label, zip(getattr(value, "_fields", range(len(value))), value, strict=True), in_key=in_key
-            )
+            names = getattr(value, "_fields", range(len(value)))
+            self._visit_each(label, zip(names, value, strict=True), in_key=in_key)
         elif isinstance(value, set | frozenset):
             self._visit_each(label, enumerate(sorted(value, key=repr)), in_key=in_key)
         elif hasattr(value, "tolist") and not isinstance(value, type):  # The text of a long array is cut short.
             return self._visit(label, value.tolist(), in_key=False)
         elif isinstance(value, types.ModuleType):
-            # A name that `getattr` computes is in no source.
+            # A `getattr` with a computed name may read any of these.
             constants = ((name, part) for name, part in vars(value).items() if isinstance(part, tl.constexpr))
             self._visit_each(label, constants, in_key=False)
             return self._holders.append((label, value, set()))
@@ -176,7 +169,7 @@ class KernelConstants:
                 self._visit(f"{label}.{index}", method, in_key=in_key, is_direct=True)
             return self._visit_each(label, getattr(value, "__aggregate_defaults__", {}).items(), in_key=False)
         elif libraries.provides(value) and not isinstance(value, types.SimpleNamespace):
-            return self._note(label, only_this_process() if " at 0x" in repr(value) else repr(value), in_key=in_key)
+            return self._record(label, only_this_process() if " at 0x" in repr(value) else repr(value), in_key=in_key)
         elif not isinstance(value, type):
             self._visit_fields(label, value, in_key=in_key)
         if not libraries.provides(value):
@@ -189,7 +182,7 @@ class KernelConstants:
         for name in sorted(_fields_of(value)):
             self._visit(f"{label}.{name}", getattr(value, name), in_key=in_key and name in shown)
         if not (hasattr(value, "__dict__") or hasattr(value, "__slots__")):  # An extension's object.
-            self._note(label, only_this_process() if " at 0x" in repr(value) else repr(value), in_key=in_key)
+            self._record(label, only_this_process() if " at 0x" in repr(value) else repr(value), in_key=in_key)
 
     def _visit_function(self, label: str, function: Any, *, in_key: bool) -> None:
         function = function if is_jit(function) else inspect.unwrap(function)  # As from `@tl.core.builtin`.
@@ -197,8 +190,8 @@ class KernelConstants:
             source = _source_of(function)
             references.parse(source)
         except (OSError, SyntaxError, AttributeError, TypeError):  # A lambda, or a function that has no file.
-            return self._note(label, only_this_process(), in_key=False)
-        self._note(label, f"{source} {getattr(function, 'noinline', None)}", in_key=in_key)
+            return self._record(label, only_this_process(), in_key=False)
+        self._record(label, f"{source} {getattr(function, 'noinline', None)}", in_key=in_key)
         written = references.parse(source).literal_defaults
         for name, parameter in inspect.signature(function.fn if is_jit(function) else function).parameters.items():
             if parameter.default is not parameter.empty and name not in written:
@@ -220,7 +213,7 @@ class KernelConstants:
                     if (part := _step(holder, name)) is not _ABSENT:
                         self._visit(f"{label}.{name}", part, in_key=False)
 
-    def _note(self, label: str, text: str, *, in_key: bool) -> None:
+    def _record(self, label: str, text: str, *, in_key: bool) -> None:
         if not in_key:
             self._missing.add(f"{label} = {text}")
 

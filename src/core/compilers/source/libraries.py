@@ -1,4 +1,4 @@
-"""Tells what Triton, torch and Python provide, which their versions fix, from what the user wrote."""
+"""Tells the user's code from that of Triton, torch and Python, which changes only with their versions."""
 
 import sys
 import types
@@ -8,20 +8,11 @@ import triton.language as tl
 
 from .references import is_jit, module_of
 
-# What these modules hold depends only on the stack, and each stack has its own cache.
+# What these modules hold depends only on the installed versions, and each set of versions has its own cache.
 _FIXED_MODULES = ("triton.language", "triton.experimental", "torch._inductor.runtime.triton_helpers")
 _USUAL_ALIASES = {"tl": "language", "gl": "language", "ttgl": "language", "tl_math": "math", "tldevice": "libdevice"}
-_PURE_PACKAGES = (
-    "triton",
-    "builtins",
-    "math",
-    "operator",
-    "_operator",
-    "functools",
-    "_functools",
-    "copy",
-    "dataclasses",
-)
+# Packages whose functions depend only on their arguments.
+_PURE = ("triton", "builtins", "math", "operator", "_operator", "functools", "_functools", "copy", "dataclasses")
 
 
 def is_from_triton(value: Any) -> bool:
@@ -31,9 +22,8 @@ def is_from_triton(value: Any) -> bool:
 def provides(value: Any) -> bool:
     module = module_of(value)
     # Inductor's kernels are generated, and a function that `exec` made may claim to be built in.
-    is_generated = module.startswith("torch._inductor.runtime.compile_tasks") or (
-        module == "builtins" and is_jit(value)
-    )
+    is_from_exec = module == "builtins" and is_jit(value)
+    is_generated = module.startswith("torch._inductor.runtime.compile_tasks") or is_from_exec
     package = module.partition(".")[0]
     return not is_generated and (package in ("triton", "torch") or package in sys.stdlib_module_names)
 
@@ -46,9 +36,9 @@ def is_definition(value: Any) -> bool:
 
 
 def is_pure(definition: Any) -> bool:
-    """False for a function such as `os.getenv`, whose result in a `constexpr_function` no source shows."""
+    """False for a function such as `os.getenv`, whose result cannot be told from the source that calls it."""
     is_function = isinstance(definition, types.FunctionType | types.BuiltinFunctionType)
-    return not is_function or module_of(definition).partition(".")[0] in _PURE_PACKAGES
+    return not is_function or module_of(definition).partition(".")[0] in _PURE
 
 
 def is_fixed_module(module: types.ModuleType) -> bool:

@@ -16,7 +16,7 @@ class Reference:
     """A name, and the attributes and constant indices that follow it, as in `settings.SIZES["small"]`."""
 
     name: str
-    steps: tuple[str | tuple[Any], ...]  # An attribute's name, or an index in a tuple.
+    steps: tuple[str | tuple[Any], ...]  # An attribute is a string, and an index is `(index,)`.
     is_also_local: bool  # The function assigns to the name, so it may never read the global.
     is_read_first: bool  # It is read before its first assignment.
     is_called: bool
@@ -33,7 +33,7 @@ class Source:
 
     references: tuple[Reference, ...]
     words: frozenset[str]  # Its attribute names and strings: all that it may look up on an object that it is handed.
-    literal_defaults: frozenset[str]  # The parameters whose default value stands in the source.
+    literal_defaults: frozenset[str]  # The parameters whose default value is a literal.
     imports: tuple[ast.Import | ast.ImportFrom, ...]  # Only a function that runs as Python can have any.
 
 
@@ -45,12 +45,8 @@ def parse(text: str) -> Source:
     parameters = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
     names = sorted((node for node in nodes if isinstance(node, ast.Name)), key=lambda n: (n.lineno, n.col_offset))
     assigned = {node.id: node.lineno for node in reversed(names) if isinstance(node.ctx, ast.Store)}
-    references = [
-        _reference(node, parents, assigned.get(node.id))
-        for node in names
-        if node.id not in parameters
-        and (isinstance(node.ctx, ast.Load) or isinstance(parents.get(node), ast.AugAssign))
-    ]
+    reads = [node for node in names if isinstance(node.ctx, ast.Load) or isinstance(parents.get(node), ast.AugAssign)]
+    references = [_reference(node, parents, assigned.get(node.id)) for node in reads if node.id not in parameters]
     words = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
     words |= {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
     return Source(

@@ -1,7 +1,7 @@
 """Finds, from a kernel's source, the pointer arguments that it may write through.
 
 It follows each pointer through assignments and helpers. One that is handed to anything not known to only read counts
-as written, so a mistake costs a copy and never a result.
+as written, so a mistake costs a needless copy, and never corrupts a tensor.
 """
 
 import ast
@@ -22,6 +22,7 @@ _MAX_CALL_DEPTH = 16
 
 Pointers = frozenset[str]
 _NONE: Pointers = frozenset()
+_Calls = dict[object, "_Function"]  # The calls analysed so far, by callee and arguments.
 
 
 def written_by(kernel: Any, pointers: Collection[str]) -> Pointers:
@@ -31,9 +32,7 @@ def written_by(kernel: Any, pointers: Collection[str]) -> Pointers:
 class _Function:
     """The analysis of one call of a function: for each variable, the kernel's arguments that it may point into."""
 
-    def __init__(
-        self, function: Any, given: Mapping[str, Pointers], depth: int, calls: dict[object, "_Function"]
-    ) -> None:
+    def __init__(self, function: Any, given: Mapping[str, Pointers], depth: int, calls: _Calls) -> None:
         self.written = self.returned = _NONE
         self._variables, self._depth, self._calls = dict(given), depth, calls
         self._scope = scope_of(function)

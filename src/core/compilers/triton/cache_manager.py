@@ -34,7 +34,7 @@ class SharedCacheManager(CacheManager):  # type: ignore[misc]
 
     def __new__(cls, key: str, **purpose: bool) -> Any:
         hooks.install_in_worker()  # This is the first of our code that a spawned worker runs.
-        is_cache = not any(purpose.values())  # Triton's dump and override folders are not.
+        is_cache = not any(purpose.values())  # Triton also makes managers for its dump and override folders.
         if not is_cache and (stock_hash := kernel_key.take_stock_hash()):
             get_manager = triton_cache.get_dump_manager if purpose.get("dump") else triton_cache.get_override_manager
             return get_manager(stock_hash)
@@ -53,7 +53,7 @@ class SharedCacheManager(CacheManager):  # type: ignore[misc]
         self._is_generated = False
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name in ("key", "_shop"):
+        if name.startswith("__") or name in ("key", "_context"):
             raise AttributeError(name)
         return getattr(self._fallback(), name)
 
@@ -84,7 +84,8 @@ class SharedCacheManager(CacheManager):  # type: ignore[misc]
             self._fallback().put_group(filename, group)
             return
         files = {file: self._files[file] for file in group if file in self._files}
-        if self._build and _is_replaced_from_a_file(files.get(filename, b"")):
+        # The key has the path of a config's `ir_override`, but not the content of that file.
+        if self._build and b'"ir_override": "' in files.get(filename, b""):
             self._end(self._build).abandon(RuntimeError("its IR comes from a file, so each rank compiles it"))
         paths = self._group_of(self._finish(files, filename), filename)
         # Triton goes on to load from this very dict, and the entry may be one that a peer published first.
@@ -93,7 +94,7 @@ class SharedCacheManager(CacheManager):  # type: ignore[misc]
 
     def get_file(self, filename: str) -> str | None:
         if filename in self._files:
-            return self._keep_for_debugger(filename)
+            return self._write_ir_file(filename)
         if not filename.endswith(".so"):
             path: str | None = self._fallback().get_file(filename)
             return path
@@ -115,16 +116,16 @@ class SharedCacheManager(CacheManager):  # type: ignore[misc]
             self._files[filename] = data if isinstance(data, bytes) else str(data).encode()
         if self._build:
             self._build.progress()
-        return str(self._context.cache_root / self.key / filename)
+        return str(self._context.cache.root / self.key / filename)
 
     def _group_of(self, entry: Entry, filename: str) -> dict[str, str]:
         if self._is_generated:
             group_file.write(entry, filename)
         return entry.paths()
 
-    def _keep_for_debugger(self, filename: str) -> str:
+    def _write_ir_file(self, filename: str) -> str:
         """With `USE_IR_LOC` Triton asks for a file in mid-compile, and puts its path into the binary."""
-        (folder := self._context.cache_root / ".ir" / self.key).mkdir(parents=True, exist_ok=True)
+        (folder := self._context.cache.root / ".ir" / self.key).mkdir(parents=True, exist_ok=True)
         write_atomic(folder / filename, self._files[filename])
         return str(folder / filename)
 
@@ -177,7 +178,7 @@ class SharedCacheManager(CacheManager):  # type: ignore[misc]
 
 
 def _caller() -> FrameType:
-    """Triton's function that asks the cache, which on a miss builds the result before it returns."""
+    """The frame of the Triton function that called us. After a miss, the build lasts as long as that frame runs."""
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(2))]
     return next((frame for frame in frames if str(frame.f_globals.get("__name__")).startswith("triton.")), frames[0])
 
@@ -193,8 +194,3 @@ def _is_overriding() -> bool:
     if knobs := sys.modules.get("triton.knobs"):
         return bool(knobs.compilation.override)
     return os.environ.get("TRITON_KERNEL_OVERRIDE") == "1"
-
-
-def _is_replaced_from_a_file(metadata: bytes) -> bool:
-    """A key has the path of a config's `ir_override`, but not what is in that file."""
-    return b'"ir_override": "' in metadata

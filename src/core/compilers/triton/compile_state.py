@@ -1,4 +1,4 @@
-"""What the calling thread is compiling for. Triton's cache interface has no way to pass that to the cache manager."""
+"""Per-thread flags that tell the cache manager how to treat a compile, which Triton's interface cannot pass on."""
 
 import contextlib
 import threading
@@ -14,7 +14,7 @@ _T = TypeVar("_T")
 
 
 class _ThreadState(threading.local):
-    """Why this thread is compiling."""
+    """The flags of one thread. Each is set by one of the functions below."""
 
     claimed: Build | None = None
     wants_key_only = False
@@ -37,9 +37,9 @@ class Cancelled(BaseException):
 
 
 def key_of(compile_it: Callable[[], object]) -> EntryKey | None:
-    """The entry that a compile would produce, found without compiling."""
+    """The key of the entry that a compile would produce, found without compiling."""
     try:
-        with _setting("wants_key_only", True):
+        with _with_flag("wants_key_only", True):
             compile_it()
     except KeyFound as found:
         return found.entry_key
@@ -49,7 +49,7 @@ def key_of(compile_it: Callable[[], object]) -> EntryKey | None:
 def compile_claimed(build: Build, compile_it: Callable[[], object]) -> None:
     """Compile an autotune candidate whose claim is already held."""
     try:
-        with build.abandoned_on_error(), _setting("claimed", build), suppress(Cancelled):
+        with build.abandoned_on_error(), _with_flag("claimed", build), suppress(Cancelled):
             compile_it()
     finally:
         open_builds.current().remove(build)
@@ -58,12 +58,12 @@ def compile_claimed(build: Build, compile_it: Callable[[], object]) -> None:
 
 def uncached() -> contextlib.AbstractContextManager[None]:
     """Compiles on this thread neither read nor write any cache."""
-    return _setting("is_uncached", True)
+    return _with_flag("is_uncached", True)
 
 
 def tuning() -> contextlib.AbstractContextManager[None]:
     """Compiles on this thread are autotune candidates, which differ by design and so are not reported as late."""
-    return _setting("is_tuning", True)
+    return _with_flag("is_tuning", True)
 
 
 def abandon_on_error(original: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
@@ -79,7 +79,7 @@ def abandon_on_error(original: Callable[..., _T], /, *args: Any, **kwargs: Any) 
 
 
 @contextlib.contextmanager
-def _setting(name: str, value: object) -> Iterator[None]:
+def _with_flag(name: str, value: object) -> Iterator[None]:
     previous = getattr(state, name)
     setattr(state, name, value)
     try:

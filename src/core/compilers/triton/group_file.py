@@ -22,7 +22,7 @@ def write(entry: Entry, metadata_name: str) -> None:
 
 
 def kernel_in(folder: Files) -> Files | None:
-    """The files of a kernel that stock Triton cached. `None` unless all that it listed are there."""
+    """The files of a kernel that stock Triton cached. `None` if any that its group file lists is missing or empty."""
     with suppress(ValueError, KeyError, TypeError):
         (listing,) = (name for name in folder if name.startswith(_PREFIX))
         files = {name: folder[name] for name in json.loads(folder[listing])["child_paths"]}

@@ -14,11 +14,11 @@ from ..context import current_context, user_manager
 from ..error_notes import hooks as error_hooks
 from . import compile_state, kernel_key
 
-_installed: Patches | None = None  # A forked worker inherits these.
+_installed: Patches | None = None  # A forked worker inherits the rank's hooks, so only a spawned one installs any.
 
 
 def install_in_worker() -> None:
-    if not (_installed and _installed.live) and (context := current_context()):
+    if not (_installed and _installed.live) and (context := current_context()) and context.worker_hooks:
         with context.install_lock, context.faults.guard("joining the parent's job", "this process compiles for itself"):
             if _installed is not context.worker_hooks:
                 install(context.worker_hooks)
@@ -40,7 +40,7 @@ def install(patches: Patches) -> None:
 
 
 def select_manager(patches: Patches) -> Any:
-    """Make Triton take its manager from the variable. Returns the class that the user had set in Python, if any."""
+    """Make Triton use `TRITON_CACHE_MANAGER`. Returns the class that the user had set in `triton.knobs`, if any."""
     cache = vars(sys.modules["triton.runtime.cache"])
     if remembered := {name: value for name, value in cache.items() if name.startswith("__cache_cls")}:
         # Before `knobs`, Triton keeps the last class after the variable is unset.
@@ -63,9 +63,7 @@ def _add_stages(original: Callable[..., Any], backend: Any, stages: dict[str, An
     return result
 
 
-def _launcher_key(
-    original: Callable[..., str], version: str, signature: Any, constants: Any, ids: Any, **kw: Any
-) -> str:
+def _launcher_key(original: Any, version: str, signature: Any, constants: Any, ids: Any, **kw: Any) -> Any:
     return original(version, signature, constants, json.dumps(ids), **kw)
 
 

@@ -1,4 +1,4 @@
-"""Makes a kernel's key cover all that shapes it, and not depend on what was compiled before.
+"""Makes a kernel's key cover everything that affects its binary, and not depend on what was compiled before.
 
 For most kernels that is Triton's own key. We patch the hash itself, since Inductor also finds binaries by it.
 """
@@ -34,15 +34,15 @@ _thread = _ThreadState()
 
 
 def source_hash(original: Callable[[Any], str], source: Any) -> str:
-    name = stock_hash = original(source)
+    our_hash = stock_hash = original(source)
     if context := sharing_context():
         extra = _extra_key(source, context.faults)
         with context.faults.guard("naming a kernel", "ranks may each compile it"):
-            name = original(_with_stable_keys(source, extra))
+            our_hash = original(_with_stable_keys(source, extra))
         if extra:
-            name = hashlib.sha256(f"{name}-{extra}".encode()).hexdigest()[: len(stock_hash)]
-    _thread.hashed, _thread.stock_hash = id(source), stock_hash if stock_hash != name else None
-    return name
+            our_hash = hashlib.sha256(f"{our_hash}-{extra}".encode()).hexdigest()[: len(stock_hash)]
+    _thread.hashed, _thread.stock_hash = id(source), stock_hash if stock_hash != our_hash else None
+    return our_hash
 
 
 def take_stock_hash() -> str | None:
@@ -52,7 +52,7 @@ def take_stock_hash() -> str | None:
 
 
 def has_full_key(source: Any, faults: Faults) -> bool:
-    """False if a kernel needs more than Triton's key and has only that. A worker hashes its first before any hook."""
+    """False if the key lacks constants that we add. A spawned worker hashes its first kernel before it has hooks."""
     hashed, _thread.hashed, _thread.stock_hash = _thread.hashed, None, None
     return hashed == id(source) or not _extra_key(source, faults)
 
@@ -92,6 +92,8 @@ def _key_in_new_process(function: Any, hashed: dict[int, tuple[str, dict[Any, An
     """Repeats Triton's hashing, with `hashed` in place of the hash that each function caches."""
 
     class Finder(sys.modules["triton.runtime.jit"].DependenciesFinder):  # type: ignore[misc]
+        """Triton's walk of a function, which hashes each helper afresh."""
+
         def _update_hash(self, helper: Any) -> None:
             if id(unbound := getattr(helper, "__func__", helper)) in hashed:
                 self.used_global_vals.update(hashed[id(unbound)][1])

@@ -1,4 +1,4 @@
-"""Says why a kernel had to be compiled, and reports it if that was late in the job."""
+"""Says why a kernel had to be compiled, and reports a late compile: one after the first step of a phase."""
 
 import functools
 import hashlib
@@ -19,6 +19,44 @@ from .compile_state import state
 CANDIDATE = "it is an autotune candidate, and no cache had a winner"
 GENERATED = "Inductor generated it for a graph, and no cache had it"
 _REMEMBERED_KEYS = 200
+
+
+def is_generated(source: Any) -> bool:
+    return str(source.fn.__module__).startswith("torch._inductor")
+
+
+def note_kernel(context: CompileContext, key: str, source: Any, entry: Entry | None) -> str:
+    """Report a kernel that is late. Returns the reason for the miss, if it has no entry."""
+    if source is None or state.is_tuning:
+        return CANDIDATE if state.is_tuning else ""
+    with context.faults.guard("explaining a compile", "the report leaves it out"):
+        # Inductor's kernels are reported as their graph.
+        if is_generated(source):
+            return GENERATED
+        is_new, arguments = entry is None or context.cache.is_from_this_job(entry), _arguments(source)
+        note_if_late(context, f"kernel {source.name}", arguments, is_new=is_new, warn=entry is None)
+        if entry is None:
+            return _why_missed(context.cache.root, key, source, arguments)
+    return ""
+
+
+def note_if_late(context: CompileContext, name: str, arguments: dict[str, str], *, is_new: bool, warn: bool) -> None:
+    before, context.last_arguments[name] = context.last_arguments.get(name), arguments
+    if is_new:
+        cause = FIRST_USE if before is None else _changes(before, arguments) or "its launch options changed"
+        context.phases.note(name, cause, warn=warn)
+
+
+def _arguments(source: Any) -> dict[str, str]:
+    """What Triton specialised each argument on."""
+    name_of = functools.partial(argument_name, source.fn)
+    arguments = {name_of(key): str(kind) for key, kind in source.signature.items()}
+    attrs = source.attrs
+    aligned = [key for key in attrs if attrs[key]] if isinstance(attrs, dict) else getattr(attrs, "divisible_by_16", ())
+    for key in aligned:
+        if name_of(key) in arguments:
+            arguments[name_of(key)] += " (a multiple of 16)"
+    return arguments | {name_of(key): repr(value) for key, value in source.constants.items()}
 
 
 def _why_missed(cache_root: Path, key: str, source: Any, arguments: dict[str, str]) -> str:
@@ -51,42 +89,3 @@ def _difference(before: dict[str, Any], now: dict[str, Any], key: str) -> str:
     if before["code"] != now["code"]:
         return "its source, or that of a function that it calls, changed"
     return _changes(before["arguments"], now["arguments"]) or "its launch options, the GPU or a Triton variable changed"
-
-
-def is_generated(source: Any) -> bool:
-    return str(source.fn.__module__).startswith("torch._inductor")
-
-
-def note_kernel(context: CompileContext, key: str, source: Any, entry: Entry | None) -> str:
-    """Report a kernel that is late. Returns the reason for the miss, if it has no entry."""
-    if source is None or state.is_tuning:
-        return CANDIDATE if state.is_tuning else ""
-    with context.faults.guard("explaining a compile", "the report leaves it out"):
-        # Inductor's kernels are reported as their graph.
-        if is_generated(source):
-            return GENERATED
-        is_new, arguments = entry is None or context.cache.is_from_this_job(entry), _arguments(source)
-        note_if_late(context, f"kernel {source.name}", arguments, is_new=is_new, warn=entry is None)
-        if entry is None:
-            return _why_missed(context.cache_root, key, source, arguments)
-    return ""
-
-
-def note_if_late(context: CompileContext, name: str, arguments: dict[str, str], *, is_new: bool, warn: bool) -> None:
-    before, context.last_arguments[name] = context.last_arguments.get(name), arguments
-    if not is_new:
-        return
-    cause = FIRST_USE if before is None else _changes(before, arguments) or "its launch options changed"
-    context.phases.note(name, cause, warn=warn)
-
-
-def _arguments(source: Any) -> dict[str, str]:
-    """What Triton specialised each argument on."""
-    name_of = functools.partial(argument_name, source.fn)
-    arguments = {name_of(key): str(kind) for key, kind in source.signature.items()}
-    attrs = source.attrs
-    aligned = [key for key in attrs if attrs[key]] if isinstance(attrs, dict) else getattr(attrs, "divisible_by_16", ())
-    for key in aligned:
-        if name_of(key) in arguments:
-            arguments[name_of(key)] += " (a multiple of 16)"
-    return arguments | {name_of(key): repr(value) for key, value in source.constants.items()}

@@ -1,7 +1,7 @@
 """The builds that Triton has begun in this process and not finished.
 
-Triton never tells its cache manager that a build failed. The hooks around its stages catch most errors at once. For any
-other way out, a thread ends the build when the function that began it is no longer running.
+Triton never tells its cache manager that a build failed. The hooks around its stages catch most errors at once. For the
+rest, a watcher thread abandons a build once the function that began it is no longer on its thread's stack.
 """
 
 import os
@@ -39,7 +39,7 @@ class OpenBuilds:
             return self._builds.pop(build, None) is not None
 
     def abandon_own(self, error: BaseException | None = None, entry_key: EntryKey | None = None) -> None:
-        """End the builds of the calling thread, or only that of `item`."""
+        """End the builds of the calling thread, or only that of `entry_key`."""
         for build, (thread, _) in self._builds.copy().items():
             if thread == threading.get_ident() and entry_key in (None, build.key) and self.remove(build):
                 build.abandon(error)
@@ -52,18 +52,19 @@ class OpenBuilds:
                     self._is_watched = False
                     return
             # A build must be missing twice, since a running thread's stack can change while it is read.
-            for build in (now := self._left_behind()):
+            for build in (now := self._orphaned()):
                 if build in before and self.remove(build):
                     build.abandon(RuntimeError("the build ended without a result"))
             before = now
 
-    def _left_behind(self) -> list[Build]:
-        builds, tops = self._builds.copy(), sys._current_frames()
-        tops.pop(threading.get_ident(), None)  # It would keep this frame, and so all the others, in a cycle.
+    def _orphaned(self) -> list[Build]:
+        builds, top_frames = self._builds.copy(), sys._current_frames()
+        top_frames.pop(threading.get_ident(), None)  # It would keep this frame, and so all the others, in a cycle.
         return [
             build
             for build, (thread, caller) in builds.items()
-            if thread not in tops or not any(frame is caller for frame, _ in traceback.walk_stack(tops[thread]))
+            if thread not in top_frames
+            or not any(frame is caller for frame, _ in traceback.walk_stack(top_frames[thread]))
         ]
 
 
@@ -72,7 +73,7 @@ _parents: list[OpenBuilds] = []
 
 
 def current() -> OpenBuilds:
-    """A forked child starts afresh. It keeps its parent's builds, whose destructors would release their locks."""
+    """A forked child starts afresh. Its parent's builds are kept alive, as their destructors would release locks."""
     global _current
     if _current.pid != os.getpid():
         _parents.append(_current)
