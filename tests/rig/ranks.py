@@ -145,9 +145,9 @@ class Cluster:
         variables = self.variables(run) | (env or {})
         if not stand_in:
             del variables["TRITON_LIBCUDA_PATH"]
-        seats = [Rank(index, ranks, nodes, self.folder, run, port) for index in range(ranks)]
+        all_ranks = [Rank(index, ranks, nodes, self.folder, run, port) for index in range(ranks)]
         work = cloudpickle.dumps(scenario)
-        processes = [_FORKS.Process(target=_main, args=(work, seat, variables, stand_in)) for seat in seats]
+        processes = [_FORKS.Process(target=_main, args=(work, rank, variables, stand_in)) for rank in all_ranks]
         try:
             for process in processes:
                 process.start()

@@ -81,7 +81,8 @@ def kill_builder(rank, tools=True):
     for process in [builder, *(builder.children(recursive=True) if tools else ())]:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
-    wait_until(lambda: builder.status() == psutil.STATUS_ZOMBIE if psutil.pid_exists(builder.pid) else True)
+    with contextlib.suppress(psutil.NoSuchProcess):  # Its parent can reap it at any moment.
+        wait_until(lambda: builder.status() == psutil.STATUS_ZOMBIE)
 
 
 def after_polls(count, action):
