@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -43,7 +44,19 @@ def test_it_protects_a_training_script_that_ships_with_accelerate(cluster):
 def test_under_torchrun_it_is_active_before_the_first_import_and_the_arguments_are_the_scripts(cluster):
     (folder := cluster.folder / "project").mkdir()
     (folder / "beside.py").write_text(
-        "import torch, no_gpu\nfrom rig import kernels\nno_gpu.install()\nkernels.launch(0)\n"
+        textwrap.dedent("""
+        import os, pathlib, torch, no_gpu
+        from rig import kernels, ranks
+
+        def meet(name):  # With no process group, one rank could end before the other has started.
+            pathlib.Path(name + os.environ["RANK"]).touch()
+            ranks.wait_until(lambda: os.path.exists(f"{name}0") and os.path.exists(f"{name}1"))
+
+        no_gpu.install()
+        meet("started")
+        kernels.launch(0)
+        meet("launched")
+        """)
     )
     (folder / "train.py").write_text("import beside, sys\nprint(f'{__name__} got {sys.argv}\\n', end='')\n")
     words = ["project/train.py", "-m", "--help", "--", "a b"]
