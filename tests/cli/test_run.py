@@ -48,14 +48,12 @@ def test_under_torchrun_it_is_active_before_the_first_import_and_the_arguments_a
         import os, pathlib, torch, no_gpu
         from rig import kernels, ranks
 
-        def meet(name):  # With no process group, one rank could end before the other has started.
-            pathlib.Path(name + os.environ["RANK"]).touch()
-            ranks.wait_until(lambda: os.path.exists(f"{name}0") and os.path.exists(f"{name}1"))
-
+        here = pathlib.Path.cwd()
+        rank = ranks.Rank(int(os.environ["RANK"]), world=2, nodes=1, folder=here, run=here, port=None)
         no_gpu.install()
-        meet("started")
+        rank.meet("started")  # With no process group, one rank could end before the other has started.
         kernels.launch(0)
-        meet("launched")
+        rank.meet("launched")
         """)
     )
     (folder / "train.py").write_text("import beside, sys\nprint(f'{__name__} got {sys.argv}\\n', end='')\n")
