@@ -70,6 +70,8 @@ def measure(run: Run, caches: Path, *, profile: bool) -> dict[str, Any]:
             variables = {"RANK": rank, "NODE_RANK": rank, "LOCAL_RANK": 0, "WORLD_SIZE": run.ranks}
             variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, compile_log.VARIABLE: folder / "compiles"}
             variables |= {"TRITON_CACHE_DIR": cache / "triton", "TORCHINDUCTOR_CACHE_DIR": cache / "inductor"}
+            if one_rank.MODES[run.mode].key_per_rank:
+                variables["TORCHINDUCTOR_CACHE_DIR"] = cache / f"inductor{rank}"
             if one_rank.MODES[run.mode].archived:
                 variables["COMPILE_ONCE_ARCHIVE"] = caches / "archive"
                 shutil.rmtree(cache, ignore_errors=True)
@@ -90,6 +92,7 @@ def measure(run: Run, caches: Path, *, profile: bool) -> dict[str, Any]:
         "distinct": len({each.key for each in compiles}),
         "tuning_keys": len(keys),
         "split_keys": len(split),
+        "programs": len({rank["program"] for rank in ranks}) if ranks[0]["program"] else None,
         "losses": sorted({rank["loss"] for rank in ranks}),
         "step_ms": ranks[0].get("step_ms"),
     }
@@ -119,7 +122,7 @@ def preload(runs: list[Run]) -> None:
     """Ranks are forked from this process, so imports, which are not measured, are paid for once."""
     import torch._dynamo  # noqa: F401
 
-    if {run.workload for run in runs} & {"gpt2", "liger"}:
+    if {run.workload for run in runs} & {"gpt2", "liger", "llama"}:
         from transformers import GPT2LMHeadModel, LlamaForCausalLM  # noqa: F401
     warnings.simplefilter("ignore")
     for name in ("lightning.pytorch.utilities.rank_zero", "lightning.fabric", "lightning_utilities"):

@@ -2,11 +2,14 @@
 
 import contextlib
 import gc
+import hashlib
+import re
 import statistics
 import sys
 import time
 import zlib
 from collections.abc import Callable
+from typing import Any
 
 import psutil
 import torch
@@ -69,13 +72,26 @@ def winners() -> dict[str, str]:
     """The choice of every tuner, read from Triton's and Inductor's own objects."""
     from triton.runtime.autotuner import Autotuner
 
-    generated = getattr(sys.modules.get("torch._inductor.runtime.triton_heuristics"), "CachingAutotuner", None)
     chosen = {}
     for found in gc.get_objects():
         if issubclass(type(found), Autotuner):
             chosen |= {f"{found.base_fn.__name__}{key}": str(config) for key, config in found.cache.items()}
-        elif type(found) is generated and len(found.launchers) == 1:
-            chosen[f"{found.fn.__name__}{found.size_hints}{zlib.crc32(found.fn.src.encode())}"] = str(
-                found.launchers[0].config
-            )
+    for graph in _graphs():
+        modules = {module.key: module for module in sys.modules["torch._inductor.codecache"].PyCodeCache.modules}
+        for found in vars(modules[graph.cache_key]).values():
+            if type(found).__name__ == "CachingAutotuner":
+                name = f"{found.fn.__name__}{found.size_hints}{zlib.crc32(found.fn.src.encode())}"
+                chosen[name] = str([str(launcher.config) for launcher in found.launchers])
     return chosen
+
+
+def program() -> str | None:
+    """A digest of the code of all the graphs that the rank runs, without the comments, which hold paths."""
+    texts = sorted(re.sub(r"(?m)^ *#.*\n", "", graph.source_code) for graph in _graphs())
+    return hashlib.sha256("".join(texts).encode()).hexdigest() if texts else None
+
+
+def _graphs() -> list[Any]:
+    gc.collect()
+    kind = getattr(sys.modules.get("torch._inductor.output_code"), "CompiledFxGraph", None)
+    return [found for found in gc.get_objects() if type(found) is kind and found.current_callable]

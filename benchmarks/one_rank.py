@@ -27,6 +27,7 @@ class Mode:
     settings: dict[str, Any] | None = None  # None: without the library.
     folder_per_rank: bool = False
     archived: bool = False  # A warm run keeps only the archive, as on new nodes.
+    key_per_rank: bool = False  # As when each rank has another device index, and so its own graphs and generated files.
 
 
 MODES = {
@@ -34,6 +35,7 @@ MODES = {
     "per-rank": Mode("stock, folder per rank", folder_per_rank=True),
     "rank0-first": Mode("stock, rank 0 first and broadcast", folder_per_rank=True),
     "once": Mode("compile-once", {}),
+    "own-keys": Mode("compile-once, a key per rank", {}, key_per_rank=True),
     "warmup": Mode("compile-once, warmup=True", {"warmup": True}),
     "full-timing": Mode("compile-once, quick_tuning=False", {"quick_tuning": False}),
     "archive": Mode("compile-once with an archive", {}, archived=True),
@@ -44,6 +46,8 @@ def main(workload: str, mode: str, rank: int, variables: dict[str, str], result:
     os.setsid()
     os.environ.update(variables)
     tempfile.tempdir = None
+    if MODES[mode].key_per_rank:
+        torch.compiler.config.cache_key_tag = str(rank)
     compile_log.install(rank)
     meter, settings = meters.FirstStep(), MODES[mode].settings
     dist.init_process_group("gloo")
@@ -53,7 +57,7 @@ def main(workload: str, mode: str, rank: int, variables: dict[str, str], result:
         loss = _under_lightning(model, batch, meter, settings)
     else:
         loss = _in_raw_loop(model, batch, meter, settings, rank_0_first=mode == "rank0-first")
-    figures: dict[str, Any] = meter.figures | {"loss": loss, "winners": meters.winners()}
+    figures: dict[str, Any] = meter.figures | {"loss": loss, "winners": meters.winners(), "program": meters.program()}
     dist.barrier()
     if profile and rank == 0 and batch.is_cuda:
         figures["step_ms"] = meters.gpu_ms(lambda: _step(model, batch))

@@ -27,6 +27,7 @@ _COLUMNS = {
     "memory_gb": ("Memory, GB", ".1f"),
     "step_ms": ("Later step, GPU ms", ".3f"),
     "split_keys": ("Keys with several winners", ".0f"),
+    "programs": ("Distinct programs", ".0f"),
 }
 _LOSS_TOLERANCE = 1e-4  # Different winners may add in a different order.
 
@@ -38,7 +39,7 @@ def medians(rows: list[Row]) -> dict[str, list[Row]]:
         repeats[row["workload"], row["warm"], list(MODES).index(row["mode"]), -row["ranks"]].append(row)
     workloads = defaultdict(list)
     for key in sorted(repeats, key=lambda key: (list(WORKLOADS).index(key[0]), key)):
-        values = {name: [row[name] for row in repeats[key] if row[name] is not None] for name in _COLUMNS}
+        values = {name: [row[name] for row in repeats[key] if row.get(name) is not None] for name in _COLUMNS}
         middle = {name: statistics.median(found) if found else None for name, found in values.items()}
         workloads[key[0]].append(repeats[key][0] | middle | {"runs": len(repeats[key])})
     return workloads
@@ -53,10 +54,11 @@ def label(row: Row) -> str:
 def tables(rows: list[Row]) -> str:
     lines = []
     for workload, found in medians(rows).items():
-        head = [WORKLOADS[workload].title, "Runs", *(title for title, _ in _COLUMNS.values())]
+        columns = {name: column for name, column in _COLUMNS.items() if any(row[name] is not None for row in found)}
+        head = [WORKLOADS[workload].title, "Runs", *(title for title, _ in columns.values())]
         lines += [f"| {' | '.join(head)} |", "|---" + "|--:" * (len(head) - 1) + "|"]
         for row in found:
-            cells = ("" if row[name] is None else format(row[name], style) for name, (_, style) in _COLUMNS.items())
+            cells = ("" if row[name] is None else format(row[name], style) for name, (_, style) in columns.items())
             lines.append(f"| {' | '.join([label(row), str(row['runs']), *cells])} |")
         lines.append("")
     return "\n".join(lines)
@@ -72,6 +74,7 @@ def broken_promises(rows: list[Row]) -> list[str]:
             "a kernel was compiled twice": row["compiles"] == row["distinct"],
             "a warm run compiled": not (row["warm"] and row["compiles"]),
             "ranks chose different winners": not row["split_keys"],
+            "ranks ran different programs": row.get("programs") in (None, 1),
             f"the loss is not {expected}": all(
                 math.isclose(x, expected, rel_tol=_LOSS_TOLERANCE) for x in row["losses"]
             ),

@@ -48,6 +48,16 @@ def _compiled_gpt2() -> tuple[nn.Module, Tensor]:
     return WithLoss(torch.compile(gpt2), next_token_loss), tokens
 
 
+def _tuned_llama() -> tuple[nn.Module, Tensor]:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(hidden_size=1024, intermediate_size=2816, num_hidden_layers=2, num_attention_heads=8)
+    with torch.device("cuda"):
+        llama, tokens = LlamaForCausalLM(config).bfloat16(), torch.randint(config.vocab_size, (2, 1024))
+    compiled = torch.compile(llama, mode="max-autotune-no-cudagraphs")
+    return WithLoss(compiled, lambda model, x: model(input_ids=x, labels=x, use_cache=False).loss), tokens
+
+
 def _toy() -> tuple[nn.Module, Tensor]:
     import toy_model
 
@@ -68,6 +78,7 @@ WORKLOADS = {
     "retention": Workload("Multi-scale retention", lambda: _fla_layer("MultiScaleRetention"), True),
     "liger": Workload("Liger Llama", _liger_llama, False),
     "gpt2": Workload("torch.compile GPT-2", _compiled_gpt2, False),
+    "llama": Workload("max-autotune Llama", _tuned_llama, False),
     "toy": Workload("Toy model", _toy, True),
     "toy-raw": Workload("Toy model in a raw loop", _toy, False),
 }

@@ -18,7 +18,7 @@ from ..core.utils import resources
 from ..core.utils.text import plural, table
 from . import _common
 
-_BUILDS = ("compiled", "launchers", "tuned")
+_BUILDS = ("compiled", "launchers", "tuned", "lowered")
 _VERBS = {"tuned": "ran", "launchers": "linked", "waited": "waited for", "cached": "found"}
 
 

@@ -13,6 +13,7 @@ from .background import BackgroundTasks
 from .compilers.context import CompileContext, reset_context_after_fork, set_context
 from .compilers.inductor import async_compile
 from .compilers.inductor.codecache import CodeCacheHooks
+from .compilers.inductor.graphs.cache import GraphCache, is_graph
 from .compilers.inductor.recompiles import RecompileMonitor
 from .compilers.install import CompilerHooks
 from .distributed import launcher, process_group
@@ -114,8 +115,11 @@ class Activation:
             self.announce()
 
     def on_connect(self, session: Session) -> None:
-        if self.context:
-            session.serve_node(self.context.cache.node_cache.newest, self.context.cache.encoded)
+        if context := self.context:
+            session.serve_node(
+                context.cache.node_cache.newest,
+                lambda name: (GraphCache.of(context) if is_graph(name) else context.cache).encoded(name),
+            )
         if self._background:
             self._background.on_connect(session)
 
@@ -142,7 +146,9 @@ class Activation:
             self._cleanup.callback(Progress(self._stats).close)
 
     def figures(self) -> Figures:
-        return dataclasses.replace(Figures.from_dict(self._stats.counts()), late=tuple(self.phases.late))
+        not_shared = tuple(self.context.not_shared) if self.context else ()
+        counts = Figures.from_dict(self._stats.counts())
+        return dataclasses.replace(counts, late=tuple(self.phases.late), not_shared=not_shared)
 
     def report(self, *, fresh: bool = True) -> Report:
         if self._pid != os.getpid():

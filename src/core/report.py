@@ -37,16 +37,20 @@ class Figures:
     late: tuple[LateCompile, ...] = ()
     restored: int = 0
     saved_s: float = 0.0
+    lowered: int = 0
+    graphs_received: int = 0
+    not_shared: tuple[str, ...] = ()  # Each reason for which graphs were not shared.
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Figures":
         late = tuple(LateCompile(**fields) for fields in values.get("late", ()))
-        return cls(**{name: values[name] for name in COUNTS if name in values}, late=late)
+        counts = {name: values[name] for name in COUNTS if name in values}
+        return cls(**counts, late=late, not_shared=tuple(map(str, values.get("not_shared", ()))))
 
 
 COUNTS = (
     *("compiled", "received", "cached", "restored", "launchers", "tuned", "damaged", "fallbacks"),
-    *("compile_s", "wait_s", "saved_s"),
+    *("compile_s", "wait_s", "saved_s", "lowered", "graphs_received"),
 )
 
 
@@ -61,7 +65,8 @@ class Report:
     def total(self) -> Figures:
         sums = {name: sum(getattr(figures, name) for figures in self.ranks.values()) for name in COUNTS}
         late = dict.fromkeys(event for figures in self.ranks.values() for event in figures.late)
-        return Figures(**sums, late=tuple(late))
+        reasons = dict.fromkeys(reason for figures in self.ranks.values() for reason in figures.not_shared)
+        return Figures(**sums, late=tuple(late), not_shared=tuple(reasons))
 
     def metrics(self) -> dict[str, float]:
         """The totals, named for an experiment logger."""
@@ -77,6 +82,9 @@ class Report:
             f"{ranks}: {plural(total.compiled, 'kernel')} compiled in {total.compile_s:.1f} s, "
             f"{total.received} received, {total.cached} found in cache, {total.tuned} tuned, "
             f"{plural(total.fallbacks, 'fallback')}; no rank waited more than {longest_wait_s:.1f} s"
+            + f"; {plural(total.lowered, 'graph')} lowered, {total.graphs_received} received"
+            * bool(total.lowered or total.graphs_received)
+            + "".join(f"; {line}" for line in self._not_shared())
             + f"; {total.restored} restored from the archive" * bool(total.restored)
             + f"; {total.damaged} damaged and rebuilt" * bool(total.damaged)
             + f"; {len(total.late)} compiled late" * bool(total.late)
@@ -87,4 +95,7 @@ class Report:
         for label, figures in [*sorted(self.ranks.items()), ("all", self.total)]:
             cells = (format(getattr(figures, name), ".1f" if name.endswith("_s") else "d") for name in COUNTS)
             rows.append((str(label), *cells))
-        return "\n".join([*table(rows, str.rjust), *map(str, self.total.late)])
+        return "\n".join([*table(rows, str.rjust), *self._not_shared(), *map(str, self.total.late)])
+
+    def _not_shared(self) -> list[str]:
+        return [f"graphs were not shared, as {reason}" for reason in self.total.not_shared]

@@ -60,6 +60,9 @@ class Settings:
     share_work: bool = _setting(
         True, as_flag, "Every rank compiles autotune candidates. Off, only the rank that times them does."
     )
+    share_graphs: bool = _setting(
+        True, as_flag, "One rank lowers a `torch.compile` graph for all that have its key. Off, each lowers its own."
+    )
     quick_tuning: bool = _setting(
         True, as_flag, "Time all candidates briefly and the best few in full. Off, Triton's timer runs on all of them."
     )

@@ -35,6 +35,7 @@ class EntryKind(Enum):
     KERNEL = "compiled"
     LAUNCHER = "launchers"
     WINNER = "tuned"
+    GRAPH = "lowered"
 
 
 @dataclass(frozen=True)
@@ -340,6 +341,11 @@ class Build:
             self.abandon(error)
             raise
 
+    @property
+    def holds_claim(self) -> bool:
+        """False if the job has left this entry to every rank."""
+        return bool(self._lease and self._lease.record)
+
     def lock(self, timeout_s: float) -> bool:
         return self._resources.enter_context(self._cache.node_cache.build_lock(self.key.name, timeout_s))
 
@@ -353,7 +359,7 @@ class Build:
             if entry := self.from_archive():
                 return entry
         self._started = time.monotonic()
-        figure = "tune_s" if self.key.kind is EntryKind.WINNER else "compile_s"
+        figure = {EntryKind.WINNER: "tune_s", EntryKind.GRAPH: "lower_s"}.get(self.key.kind, "compile_s")
         self._resources.enter_context(cache.stats.timing(figure))
         return None
 
@@ -371,14 +377,17 @@ class Build:
     def publish(self, files: Files, *, built: bool = True) -> Entry:
         """Returns the entry to use, which is a peer's if the peer published first."""
         if built:
-            self._cache._counted.add(self.key.name)
-            self._cache.stats.add(figure := self.key.kind.value)
-            seconds = time.monotonic() - self._started
-            self._cache.stats.record(Event(figure, self.key.label, self.key.name, seconds, why=self.why))
-            files = {**files, entry_format.COST: f"{seconds:.3f}".encode()}
+            files = {**files, entry_format.COST: f"{self._count_as_built():.3f}".encode()}
         else:
             self._cache._count(self.key, "cached", files)
         return self._publish_and_install(files)
+
+    def offer(self) -> None:
+        """End a build whose result is already on the node, and upload it only if a peer asks."""
+        self._count_as_built()
+        if self._lease and (claims := self._cache.get_claims()):
+            claims.release_as_offer(self._lease)
+        self.abandon()
 
     def abandon(self, error: BaseException | None = None) -> None:
         """Give up the claim, if it is still held. After an interruption one peer takes over; after an error all do."""
@@ -387,6 +396,14 @@ class Build:
         if lease and (claims := self._cache.get_claims()):
             has_failed = isinstance(error, Exception) and not is_from_signal(error)
             claims.release(lease, describe(error) if error and has_failed else None)
+
+    def _count_as_built(self) -> float:
+        """Returns the seconds that the build took."""
+        self._cache._counted.add(self.key.name)
+        self._cache.stats.add(figure := self.key.kind.value)
+        seconds = time.monotonic() - self._started
+        self._cache.stats.record(Event(figure, self.key.label, self.key.name, seconds, why=self.why))
+        return seconds
 
     def _publish_and_install(self, files: Files) -> Entry:
         cache = self._cache

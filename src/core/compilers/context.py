@@ -18,6 +18,7 @@ from ..settings import Settings
 from ..shared_cache import JobOnlyCache, SharedCache
 from ..utils.faults import Faults
 from . import ir, torch_caches
+from .pool.queue import CompileQueue
 from .pool.threads import CompileThreadPool
 from .versions import MANAGER_VARIABLE, stack_id
 
@@ -56,9 +57,11 @@ class CompileContext:
         )
         self.job_cache = JobOnlyCache(run_dir / "agreements", run_dir, to_send=dict, **common)
         self.pool = CompileThreadPool(membership.compile_threads, stats)
+        self.queue = CompileQueue(self.pool, membership, faults, share_work=self.settings.share_work)
         self.provisional: list[Callable[[], None]] | None = None  # While tuning is deferred: how to undo each choice.
         self.pruned_configs: dict[tuple[Any, str], Any] = {}  # By tuner and key: kept from deferred tuning, for reuse.
         self.last_arguments: dict[str, dict[str, str]] = {}  # By kernel, to say what made it compile again.
+        self.not_shared: list[str] = []  # Why graphs were not shared, for the report.
         self.install_lock = threading.Lock()
         # Where a spawned worker records its hooks. A rank's belong to its `Activation`.
         self.worker_hooks = Patches(quiet=True) if isinstance(membership, WorkerMembership) else None

@@ -62,7 +62,8 @@ class CompilerHooks:
     def _share_kernels(self, patches: Patches, share_of_cpus: Callable[[], int]) -> None:
         from .autotune import hooks as autotune_hooks
         from .inductor import autotune as inductor_autotune
-        from .inductor import bundles, pad_mm
+        from .inductor import bundles, compile_tasks, coordinate_descent, fusion, pad_mm, select_algorithm
+        from .inductor.graphs import hooks as graph_hooks
         from .triton import cache_manager
         from .triton import hooks as triton_hooks
 
@@ -82,7 +83,8 @@ class CompilerHooks:
         patches.variable(VARIABLE, str(self.worker_env))
         bundles.install(patches)
         inductor_autotune.install(patches)
-        pad_mm.install(patches)
+        for hooks in (pad_mm, select_algorithm, fusion, coordinate_descent, compile_tasks, graph_hooks):
+            hooks.install(patches)
         autotune_hooks.install(patches)
 
     def _create_run_dir(self) -> LockedDir:

@@ -15,6 +15,7 @@ SMALL_BYTES = 8 << 10
 _RECORD_BYTES = 1 << 10
 _MIN_RECORDS = 16
 _SKIPPED = "passed"
+_COUNTER = "counter:"
 
 
 class _Queue:
@@ -46,11 +47,16 @@ class StoreBudget:
         eighth = limit_bytes // 8
         self._records = _Queue("records", max(eighth, _MIN_RECORDS * _RECORD_BYTES), _evict_record)
         self._small = _Queue("small", max(eighth, 2 * SMALL_BYTES), _evict_payload)
-        self._large = _Queue("large", 6 * eighth, _evict_payload)
+        self.task_bytes = eighth // 4  # For the `TaskBoard`, which evicts by itself.
+        self._large = _Queue("large", 6 * eighth - self.task_bytes, _evict_payload)
         self.largest_payload = max(SMALL_BYTES, self._large.capacity // 2)
 
     def add_record(self, store: StoreConnection, key: str) -> None:
         self._records.push(store, _RECORD_BYTES, key)
+
+    def add_counter(self, store: StoreConnection, key: str) -> None:
+        """Counted as a record, under a key that `RecordFeed`'s readers do not take for an entry's."""
+        self._records.push(store, _RECORD_BYTES, f"{_COUNTER}{key}")
 
     def add_payload(self, store: StoreConnection, key: str, publication: Record, offer: Record) -> None:
         queue = self._large if publication.number > SMALL_BYTES else self._small
@@ -75,7 +81,7 @@ class RecordFeed:
 
 
 def _evict_record(store: StoreConnection, key: str) -> None:
-    for part in (key, f"{key}/notice", f"{key}/helpers"):
+    for part in (key.removeprefix(_COUNTER), f"{key}/notice"):
         store.delete(part)
 
 

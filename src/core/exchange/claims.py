@@ -18,6 +18,7 @@ from ..utils.log import log, printable
 from . import warm_nodes
 from .budget import RecordFeed, StoreBudget
 from .records import UPLOADING, Record, State
+from .task_board import TaskBoard
 from .wait_policy import WaitPolicy
 from .warm_nodes import OfferQueue
 
@@ -69,6 +70,7 @@ class Claims:
         self._wait_policy = wait_policy
         self._unresponsive = wait_policy.unresponsive
         self._budget = StoreBudget(store_bytes)
+        self.board = TaskBoard(client, f"{self.attempt}/tasks/{stack}", self._budget.task_bytes)
         self._feed = RecordFeed()
         self._offers = OfferQueue(client, self._prefix, self._post_offer)
         self._joined_at = time.time()
@@ -103,7 +105,15 @@ class Claims:
 
     def should_help(self, name: str) -> bool:
         """Whether this rank is among the first to reach a tuning. Later ones would find every candidate claimed."""
-        return not self.client.is_large_job or self.client.add(f"{self._key(name)}/helpers", 1) <= MAX_HELPERS
+        return not self.client.is_large_job or self.count(name) <= MAX_HELPERS
+
+    def count(self, name: str, amount: int = 1) -> int:
+        """Add to a counter that the job keeps under a name, and return its value."""
+        return self.client.call(self._count, name, amount)
+
+    def without_grace(self) -> contextlib.AbstractContextManager[None]:
+        """In the block nothing is left to rank 0, which may never ask for the same entries."""
+        return self._wait_policy.without_grace()
 
     def new_names(self) -> list[str]:
         """The entries that any rank of this stack has begun to use since the last call."""
@@ -151,6 +161,12 @@ class Claims:
         """Give a claim up. After an error all waiters build at once, so that each meets the error for itself."""
         if lease.record:
             self._update_lease(lease, Record(State.FAILED, self._rank, self.attempt, note=error) if error else Record())
+            lease.record = None
+
+    def release_as_offer(self, lease: Lease) -> None:
+        """End a claim without an upload. This node has the entry, and uploads it if a peer asks."""
+        if lease.record:
+            self._update_lease(lease, replace(self._own_node, note=_nonce()))
             lease.record = None
 
     def release_if_orphaned(self, name: str) -> None:
@@ -261,6 +277,11 @@ class Claims:
         if not old and current == new:
             self._budget.add_record(store, key)
         return current
+
+    def _count(self, store: StoreConnection, name: str, amount: int) -> int:
+        if (value := store.add(key := f"{self._key(name)}/helpers", amount)) == amount != 0:
+            self._budget.add_counter(store, key)
+        return value
 
     def _finish_publishing(self, store: StoreConnection, key: str, text: str, ours: Record) -> Record:
         while (record := Record.parse(text, self.attempt)).state is not State.DONE:

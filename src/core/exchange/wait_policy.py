@@ -1,8 +1,9 @@
 """How long a process waits for rank 0, for its node's first rank, and for a peer that makes no progress."""
 
+import contextlib
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -54,10 +55,19 @@ class WaitPolicy:
     grace: GraceState = field(default_factory=GraceState)
     local_leader_helps: bool = True
     unresponsive: set[object] = field(default_factory=set)  # Ranks that let a claim run out, until they publish again.
+    blocks_without_grace: int = 0
+
+    @contextlib.contextmanager
+    def without_grace(self) -> Iterator[None]:
+        self.blocks_without_grace += 1
+        try:
+            yield
+        finally:
+            self.blocks_without_grace -= 1
 
     def should_wait_for_leader(self, waited_s: float) -> bool:
         timeouts, leader_serves = self.grace.read()
-        if not leader_serves or 0 in self.unresponsive:
+        if not leader_serves or 0 in self.unresponsive or self.blocks_without_grace:
             return False
         # The grace halves each time that it runs out, so all such waits add up to at most twice the setting.
         if waited_s < min(math.ldexp(self.grace_s, -timeouts), self.timeout_s()):

@@ -71,7 +71,7 @@ class Progress:
 
 
 def _seconds(counts: dict[str, float]) -> float:
-    return sum(counts.get(name, 0) for name in ("compile_s", "wait_s", "tune_s"))
+    return sum(counts.get(name, 0) for name in ("compile_s", "wait_s", "tune_s", "lower_s"))
 
 
 def _ready(counts: dict[str, float]) -> int:

@@ -22,7 +22,7 @@ _EVENT = "event"
 class Event:
     """One thing that a rank did with one entry. Its fields are part of the saved report's format."""
 
-    what: str  # compiled, launchers or tuned; received, restored or cached; waited.
+    what: str  # compiled, launchers, tuned or lowered; received, restored or cached; waited.
     label: str
     entry: str
     seconds: float = 0.0

@@ -47,7 +47,7 @@ class FailedCandidates:
 
     def are_deterministic(self) -> bool:
         """Whether the same candidates would fail in a later job. Call this before `raise_or_warn`."""
-        return all(map(_is_deterministic, self._errors.values()))
+        return all(map(is_deterministic, self._errors.values()))
 
     def raise_or_warn(self, faults: Faults, timings: Iterable[Any]) -> None:
         """If no candidate is left, raise the error that the tuner would have, with the reason for each."""
@@ -66,7 +66,7 @@ class FailedCandidates:
             )
 
 
-def _is_deterministic(error: BaseException) -> bool:
+def is_deterministic(error: BaseException) -> bool:
     if isinstance(error, MemoryError | OSError) or _SHORTAGE.search(str(error).rpartition("^")[2]):
         return False
     if isinstance(error, sys.modules["triton.compiler.errors"].CompilationError):  # It wraps the real error.

@@ -5,6 +5,8 @@ its own hooks as it always does. A result is an entry with one file::
 
     winner.json    {"format": 1, "winner": <index>, "timings": [<for each candidate, as its timer gave it>, ...]}
 
+Coordinate descent has no list of candidates. Its result has one timing, and the winner's values under "config".
+
 A result has two keys. Ranks agree on it under `agreed_key`, which leaves out the problem size, as that may differ
 between them. It is kept for later jobs under `stored_key`, which includes the size.
 """
@@ -13,7 +15,7 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -40,6 +42,7 @@ class AutotuneResult:
     timings: Sequence[Timing]
     is_reusable: bool = True  # False if a candidate failed for a reason that a later job need not meet.
     is_new: bool = True  # False if this node had it from an earlier job.
+    config: Mapping[str, int] | None = None
 
     @classmethod
     def from_timings(cls, timings: Sequence[Any], among: Sequence[int] | None = None) -> "AutotuneResult":
@@ -53,10 +56,11 @@ class AutotuneResult:
             return ON_EVERY_RANK
         if fields["format"] != FORMAT or not 0 <= fields["winner"] < candidates == len(fields["timings"]):
             raise DamagedEntryError(f"{data!r:.80} is not a verdict on {candidates} candidates in format {FORMAT}")
-        return cls(fields["winner"], fields["timings"])
+        return cls(fields["winner"], fields["timings"], config=fields.get("config"))
 
     def files(self) -> dict[str, bytes]:
-        return {FILE: json.dumps({"format": FORMAT, "winner": self.winner, "timings": self.timings}).encode()}
+        fields = {"format": FORMAT, "winner": self.winner, "timings": self.timings}
+        return {FILE: json.dumps(fields | ({"config": self.config} if self.config else {})).encode()}
 
     def timing(self, index: int) -> Timing:
         """A candidate's timing, increased if necessary so that a briefly timed loser never beats the winner."""

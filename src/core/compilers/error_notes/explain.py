@@ -20,6 +20,7 @@ class _ThreadState(threading.local):
     """The kernel errors that this thread has seen."""
 
     collected: list[Exception] | None = None
+    is_silent = False
     last: Exception | None = None  # The text and notes of the last error. The error itself would keep its frames alive.
 
 
@@ -29,6 +30,8 @@ _thread = _ThreadState()
 def explain(error: BaseException) -> bool:
     """Add the note, unless the error has it. Returns whether it is the error of a kernel's compile, load or launch."""
     if not isinstance(error, Exception) or is_from_signal(error) or not (context := current_context()):
+        return False
+    if _thread.is_silent:
         return False
     if not hasattr(error, SUMMARY):
         with context.faults.guard("explaining a kernel's error", "it is raised without a note"):
@@ -61,6 +64,16 @@ def collecting() -> Iterator[list[Exception]]:
         yield collected
     finally:
         _thread.collected = outer
+
+
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    """No error in the block gets a note. For the choices that Inductor tries, and drops if they fail."""
+    outer, _thread.is_silent = _thread.is_silent, True
+    try:
+        yield
+    finally:
+        _thread.is_silent = outer
 
 
 def is_droppable(error: Exception) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 from ... import patch_table
 from ...diagnosis import notes
 from ...patches import Patches
-from .explain import add_reasons, collecting, copy_last_notes, explain, explaining, without_dynamo
+from .explain import add_reasons, collecting, copy_last_notes, explain, explaining, silenced, without_dynamo
 
 
 def install(patches: Patches, around_build: Callable[..., Any]) -> None:
@@ -91,6 +91,9 @@ def _make_launcher(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -
 
 def _precompile(original: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
     """When no config works, Inductor raises a new error that quotes only the last one's."""
+    if str(getattr(tuner, "inductor_meta", {}).get("kernel_name")).endswith("DESCRIPTIVE_NAME"):
+        with silenced():  # A kernel gets its name once it is chosen.
+            return original(tuner, *args, **kwargs)
     try:
         with collecting() as errors:
             return original(tuner, *args, **kwargs)

@@ -1,10 +1,13 @@
 """Sizes Inductor's pools of compile workers for the node, and restarts them so that the workers find the job."""
 
+import contextlib
 import functools
+import importlib
 import os
 import sys
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -20,6 +23,15 @@ from ..versions import triton_modules
 OWN_KERNELS_S = 4.0
 _MIN_POOL_SIZE = 4
 _MODULES = ("torch._inductor.async_compile", "torch._inductor.codecache")  # Since torch 2.4, and before.
+
+
+class _ThreadState(threading.local):
+    """Set by `without_workers`."""
+
+    hides_workers = False
+
+
+_thread = _ThreadState()
 
 
 class WorkerPools:
@@ -44,7 +56,7 @@ class WorkerPools:
         patches.apply(patch_table.POOL_SIZE, self._start_subprocess_pool)
         patches.apply(patch_table.EXECUTOR_SIZE, self._start_pool)
         patches.apply(patch_table.THREAD_POOL_SIZE, self._start_thread_pool)
-        patches.apply(patch_table.POOL_USE, lambda original, owner: not self._skips_pool() and original(owner))
+        patches.apply(patch_table.POOL_USE, self._uses_pool)
         patches.apply(patch_table.POOL_START, lambda original, owner: None if self._skips_pool() else original(owner))
         patches.apply(patch_table.OWN_KERNELS, self._compile_kernel)
         patches.on_import(_MODULES[0], self._end_start_delay)
@@ -58,6 +70,9 @@ class WorkerPools:
     def _rank(self) -> int:
         context = current_context()
         return context.membership.rank if context else 0
+
+    def _uses_pool(self, original: Callable[[Any], bool], owner: Any) -> bool:
+        return not _thread.hides_workers and not self._skips_pool() and original(owner)
 
     def _skips_pool(self) -> bool:
         context = sharing_context()
@@ -81,7 +96,7 @@ class WorkerPools:
 
     def _compile_kernel(self, original: Callable[..., Any], compiler: Any, *args: Any, **kwargs: Any) -> Any:
         with self._faults.guard("selecting Inductor's ptxas", "ranks may compile a kernel twice"):
-            _use_bundled_ptxas()
+            use_bundled_ptxas()
         if not (self._skips_pool() and (context := current_context())):
             return original(compiler, *args, **kwargs)
         before, started = context.stats.counts(), time.monotonic()
@@ -96,6 +111,24 @@ class WorkerPools:
                 self._has_own_kernels = True
                 compiler.warm_pool()
         return kernel
+
+
+@contextlib.contextmanager
+def without_workers(hidden: bool = True) -> Iterator[None]:
+    """In the block, Inductor works on this thread as it does while its workers are starting."""
+    outer, _thread.hides_workers = _thread.hides_workers, hidden
+    try:
+        yield
+    finally:
+        _thread.hides_workers = outer
+
+
+def ready_workers() -> Any:
+    """Inductor's pool of worker processes, if this rank has one that has started."""
+    compiler = importlib.import_module(_MODULES[0]).AsyncCompile()
+    with without_workers(False):
+        are_threads = getattr(compiler, "should_use_thread_workers", bool)()
+        return compiler.process_pool() if not are_threads and compiler.use_process_pool() else None
 
 
 def stop_workers() -> None:
@@ -133,7 +166,7 @@ def _user_chose_size() -> bool:
     return "TORCHINDUCTOR_COMPILE_THREADS" in os.environ or config.compile_threads != config.decide_compile_threads()
 
 
-def _use_bundled_ptxas() -> None:
+def use_bundled_ptxas() -> None:
     """Switch the rank to the `ptxas` that torch bundles, as Inductor's workers do.
 
     Its version is part of a kernel's key, so a rank and its workers would otherwise give one kernel two keys.

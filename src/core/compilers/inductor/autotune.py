@@ -1,11 +1,12 @@
 """Makes ranks agree on the timings that Inductor takes when a generated kernel first runs."""
 
+import contextlib
 import functools
 import math
 import os
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,13 +21,15 @@ from ..autotune.dispatch_modes import hiding_dispatch_modes
 from ..autotune.failures import FailedCandidates
 from ..autotune.results import AutotuneResult, Timing, Tuning
 from ..context import CompileContext, sharing_context
+from . import decisions
 
 
 class _ThreadState(threading.local):
-    """The agreed timings that Inductor has not asked for yet."""
+    """What a timing on this thread is answered with, if not with a new agreement."""
 
     def __init__(self) -> None:
-        self.timings: dict[Any, Timing] = {}
+        self.timings: dict[Any, Timing] = {}  # Agreed, and not yet asked for by Inductor.
+        self.fixed_timing: Timing | None = None
 
 
 _thread = _ThreadState()
@@ -47,12 +50,13 @@ def _add_candidates_unless_decided(original: Callable[[Any], None], tuner: Any) 
 
 
 def _bench(original: Callable[..., Any], tuner: Any, launcher: Any, /, *args: Any, **kwargs: Any) -> Any:
-    context = sharing_context()
-    # `DebugAutotuner` and the profiler time a kernel to report on it, and not to choose a config.
-    if context and type(tuner).__name__ == "CachingAutotuner" and not kwargs.get("with_profiler"):
+    if _thread.fixed_timing is not None:
+        return _thread.fixed_timing
+    # The profiler times a kernel to report on it, and not to choose a config.
+    if (context := sharing_context()) and not kwargs.get("with_profiler"):
         with context.faults.guard("sharing Inductor's autotuning", "this rank tunes for itself"):
-            if launcher not in _thread.timings and not device.is_capturing() and _is_shared(context, tuner, args):
-                # Coordinate descent tries one new launcher at a time.
+            if launcher not in _thread.timings and is_shared(context, tuner, args):
+                # A search that has no hook of its own tries one new launcher at a time.
                 launchers = list(tuner.launchers) if launcher in tuner.launchers else [launcher]
                 _thread.timings = _agree(context, original, tuner, launchers, args, kwargs)
             if launcher in _thread.timings:
@@ -60,7 +64,20 @@ def _bench(original: Callable[..., Any], tuner: Any, launcher: Any, /, *args: An
     return original(tuner, launcher, *args, **kwargs)
 
 
-def _is_shared(context: CompileContext, tuner: Any, args: tuple[Any, ...]) -> bool:
+@contextlib.contextmanager
+def answering_with(timing: Timing) -> Iterator[None]:
+    """In the block a launcher is not timed, and so not launched."""
+    _thread.fixed_timing = timing
+    try:
+        yield
+    finally:
+        _thread.fixed_timing = None
+
+
+def is_shared(context: CompileContext, tuner: Any, args: tuple[Any, ...]) -> bool:
+    """Whether the job agrees on this tuner's timings. A `DebugAutotuner` takes them only to report them."""
+    if type(tuner).__name__ != "CachingAutotuner" or decisions.is_measuring() or device.is_capturing():
+        return False
     if getattr(tuner, "inductor_meta", {}).get("force_disable_caches"):
         return False
     if not tuner.custom_kernel:  # A generated kernel may write to symmetric memory, but never waits for other ranks.
@@ -91,12 +108,16 @@ def _agree(
         failures.raise_or_warn(context.faults, timings)
         return replace(AutotuneResult.from_timings(timings), is_reusable=is_reusable)
 
-    reuse_conditions = (conditions.of_arguments(args), conditions.of_environment())
-    tuning = Tuning(tuner.fn.__name__, len(launchers), _identity(tuner, launchers), reuse_conditions)
+    tuning = tuning_of(tuner, launchers, args)
     result = results.find(context, tuning) or results.agree(context, tuning, measure)
     if not result.is_reusable:
         tuner.save_cache_hook = None  # Inductor would keep the winner in its own cache.
     return {launcher: result.timing(index) for index, launcher in enumerate(launchers)}
+
+
+def tuning_of(tuner: Any, launchers: list[Any], args: tuple[Any, ...]) -> Tuning:
+    reuse_conditions = (conditions.of_arguments(args), conditions.of_environment())
+    return Tuning(tuner.fn.__name__, len(launchers), _identity(tuner, launchers), reuse_conditions)
 
 
 def _identity(tuner: Any, launchers: list[Any]) -> tuple[Any, ...]:

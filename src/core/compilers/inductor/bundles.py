@@ -14,6 +14,7 @@ from ...cache import entry as entry_format
 from ...errors import DamagedEntryError
 from ...patches import Patches
 from ...shared_cache import EntryKey, EntryKind
+from ...utils.signals import suppress
 from .. import ir
 from ..context import CompileContext, sharing_context
 from ..triton import group_file
@@ -21,6 +22,25 @@ from ..triton import group_file
 
 def install(patches: Patches) -> None:
     patches.apply(patch_table.BUNDLED_KERNELS, _read_and_emit)
+
+
+def drop_ir(context: CompileContext, graph: Any) -> None:
+    """Take the IR out of a graph's bundle before it is saved, which leaves about a tenth of the bytes to send."""
+    bundle = graph._triton_bundle
+    kernels = bundle if isinstance(bundle, list) else getattr(bundle, "kernel_artifacts", None)
+    if kernels and not context.keeps_ir:
+        kernels[:] = map(_without_ir, {kernel.kernel_hash: kernel for kernel in kernels}.values())
+
+
+def _without_ir(kernel: Any) -> Any:
+    bundled = {artifact.filename: artifact.payload for artifact in kernel.artifacts}
+    with suppress(KeyError, DamagedEntryError):  # Such a kernel stays as it is, for its reader to judge.
+        manifest = bundled[entry_format.MANIFEST]
+        files = ir.without_ir(entry_format.verified(kernel.kernel_hash, manifest, lambda file, _: bundled[file]))
+        kept = {**files, entry_format.MANIFEST: entry_format.manifest_of(kernel.kernel_hash, files)}
+        kept |= group_file.limited_to(bundled, files)
+        return dataclasses.replace(kernel, artifacts=[type(kernel.artifacts[0])(*file) for file in kept.items()])
+    return kernel
 
 
 def _read_and_emit(original: Callable[[Any], Any], bundle: Any) -> Any:

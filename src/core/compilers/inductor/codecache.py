@@ -20,6 +20,8 @@ from ...utils.faults import Faults
 from ...utils.files import read_if_possible
 from ...utils.signals import raise_if_from_signal, suppress
 from .cache_dir import AS_STOCK, InductorCacheDir, codecache
+from .graphs import backward
+from .graphs.key import with_donated_buffers
 
 _GRAPH_FOLDERS = ("fxgraph/", "aotautograd/")
 _TUNING = ".best_config"
@@ -37,6 +39,7 @@ class CodeCacheHooks:
         patches.apply(patch_table.FILE_WRITE, self._write)
         patches.apply(patch_table.TUNING_WRITE, self._put_tuning)
         patches.apply(patch_table.LIBRARY_BUILD, self._build_library)
+        patches.apply(patch_table.DONATED_BUFFERS, with_donated_buffers)
         patches.apply(patch_table.GRAPH_LOOKUP, self._graph_folder)
         patches.apply(patch_table.AUTOGRAD_LOOKUP, self._autograd_lookup)
         patches.apply(patch_table.GRAPH_LOAD, self._load_graph)
@@ -114,7 +117,8 @@ class CodeCacheHooks:
 
     def _record_for_archive(self, relative: str, data: bytes, *, written: bool) -> None:
         with self._faults.guard("noting a graph", "it is not archived"), suppress(OSError):
-            if graphs := self._graphs():
+            # A graph that is lowered early may never be used, and is recorded when it is.
+            if (graphs := self._graphs()) and not (backward.is_early() and _graph_of(relative)):
                 graphs.record(relative, data, _graph_of(relative), written=written)
 
     def _build_library(self, original: Callable[..., None], lock_path: str, builders: Any, *args: Any) -> None:

@@ -33,9 +33,9 @@ class CompileThreadPool:
     def is_pending(self, name: str) -> bool:
         return name in self._unfinished
 
-    def submit(self, tasks: Mapping[str, Task]) -> None:
-        """Queue tasks by name. A name that is already queued or running is skipped."""
-        size = self._size()
+    def submit(self, tasks: Mapping[str, Task], size: int | None = None) -> None:
+        """Queue tasks by name. A name that is already queued or running is skipped. `size` overrides the pool's."""
+        size = size or self._size()
         with self._lock:
             for name, task in tasks.items():
                 if name not in self._unfinished:

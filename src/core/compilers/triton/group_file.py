@@ -21,6 +21,13 @@ def write(entry: Entry, metadata_name: str) -> None:
             write_atomic(path, data)
 
 
+def limited_to(folder: Files, files: Files) -> Files:
+    """The group file of a folder, if it has one, listing no more than `files`."""
+    listings = {name: json.loads(data)["child_paths"] for name, data in folder.items() if name.startswith(_PREFIX)}
+    kept = {name: {file: path for file, path in paths.items() if file in files} for name, paths in listings.items()}
+    return {name: json.dumps({"child_paths": paths}).encode() for name, paths in kept.items()}
+
+
 def kernel_in(folder: Files) -> Files | None:
     """The files of a kernel that stock Triton cached. `None` if any that its group file lists is missing or empty."""
     with suppress(ValueError, KeyError, TypeError):

@@ -1,0 +1,154 @@
+"""Puts Inductor's kernels on the job's compile queue, and compiles those that this rank takes from it.
+
+A task is JSON: the kernel's name, the source of its module, and one config or `null` for all that it has.
+"""
+
+import contextlib
+import functools
+import json
+import os
+import sys
+import textwrap
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import triton
+
+from ... import patch_table
+from ...patches import Patches
+from ...utils.signals import suppress
+from ..context import CompileContext, sharing_context
+from ..error_notes import explain
+from ..pool.queue import Batch, Runner
+from ..triton import compile_state, hooks
+from ..versions import CACHE_VARIABLE, INDUCTOR_VARIABLE
+from . import async_compile
+from .sources import identity_of
+
+_WORKER_VARIABLES = (CACHE_VARIABLE, INDUCTOR_VARIABLE, "TRITON_PTXAS_PATH", "TRITON_LIBDEVICE_PATH")
+
+
+class _ThreadState(threading.local):
+    """What this thread's compiles are for."""
+
+    is_lowering = False
+    are_candidates = False
+
+
+_thread = _ThreadState()
+
+
+def install(patches: Patches) -> None:
+    patches.apply(patch_table.KERNEL_DEFINITION, _define_kernel)
+    patches.apply(patch_table.KERNEL_LOAD, _load_kernel)
+    patches.apply(patch_table.BUNDLING, _bundle)
+
+
+def task(name: str, source: str, config: Any = None) -> str:
+    fields = config and [config.kwargs, config.num_warps, config.num_stages]
+    return json.dumps([name, source, fields])
+
+
+def post(context: CompileContext, tasks: Sequence[str], *, is_urgent: bool = False) -> list[Batch]:
+    return context.queue.post(_runner(), tasks, identity_of, is_urgent=is_urgent)
+
+
+def finish(context: CompileContext, batches: Sequence[Batch], on_progress: Callable[[], None]) -> None:
+    context.queue.finish(_runner(), batches, on_progress)
+
+
+def helping(context: CompileContext) -> contextlib.AbstractContextManager[None]:
+    """For a block in which this rank waits, and so can compile for any other."""
+    return context.queue.open(_runner(), is_idle=True)
+
+
+@contextlib.contextmanager
+def lowering(context: CompileContext) -> Iterator[None]:
+    """For a block in which this rank lowers a graph. Each kernel is posted as soon as it is generated."""
+    with context.queue.open(_runner(), is_idle=False):
+        outer, _thread.is_lowering = _thread.is_lowering, True
+        try:
+            yield
+        finally:
+            _thread.is_lowering = outer
+
+
+@contextlib.contextmanager
+def trying_candidates() -> Iterator[None]:
+    """The block's kernels stay out of the graph's bundle, and their errors get no note."""
+    outer, _thread.are_candidates = _thread.are_candidates, True
+    try:
+        with explain.silenced(), compile_state.tuning():
+            yield
+    finally:
+        _thread.are_candidates = outer
+
+
+def _bundle(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    if not _thread.are_candidates:
+        original(*args, **kwargs)
+
+
+def _define_kernel(original: Callable[..., str], scheduling: Any, source: str, *args: Any, **kwargs: Any) -> str:
+    name = original(scheduling, source, *args, **kwargs)
+    if _thread.is_lowering and (context := sharing_context()) and context.membership.claims():
+        with context.faults.guard("posting a graph's kernel", "this rank compiles it"):
+            placeholder = sys.modules["torch._inductor.utils"].Placeholder
+            symbol = name if sys.modules["torch._inductor.config"].triton.unique_kernel_names else "triton_"
+            source = source.replace(str(placeholder.DESCRIPTIVE_NAME), name).replace("#pragma CMT", "#")
+            source = f"\n{textwrap.dedent(source.replace(str(placeholder.KERNEL_NAME), symbol)).strip()}\n"
+            runner = _runner()  # Inductor gives the kernel to this rank's workers by itself.
+            context.queue.post(runner, [task(symbol, source)], identity_of, for_others=bool(runner.in_worker))
+    return name
+
+
+def _load_kernel(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A rank with no workers compiles or awaits each kernel here in turn. Meanwhile its threads take the next."""
+    with contextlib.ExitStack() as stack:
+        if _thread.is_lowering and not _thread.are_candidates and (context := sharing_context()):
+            with context.faults.guard("compiling a graph's kernels side by side", "they compile one by one"):
+                stack.enter_context(helping(context))
+        return original(*args, **kwargs)
+
+
+def _runner() -> Runner:
+    workers = async_compile.ready_workers()
+    async_compile.use_bundled_ptxas()
+    variables = {name: os.environ[name] for name in _WORKER_VARIABLES if name in os.environ}
+    in_worker = functools.partial(workers.submit, _run_in_worker, variables) if workers else None
+    return Runner(_run, in_worker, limit=sys.modules["torch._inductor.async_compile"].get_compile_threads())
+
+
+def _run_in_worker(variables: dict[str, str], text: str) -> None:
+    os.environ.update(variables)
+    hooks.install_in_worker()
+    _run(text)
+
+
+def _run(text: str) -> None:
+    """Compiles what no one has claimed. Whoever needs a kernel that fails here meets the error for itself."""
+    if not (context := sharing_context()):
+        return
+    name, source, fields = json.loads(text)
+    with trying_candidates(), suppress(Exception):
+        tuner = _load(source)[name]
+        for config in (
+            [triton.Config(fields[0], num_warps=fields[1], num_stages=fields[2])] if fields else tuner.configs
+        ):
+            with suppress(Exception):
+                compile_it = functools.partial(tuner._precompile_config, config)
+                if (key := compile_state.key_of(compile_it)) and (build := context.cache.try_claim(key)):
+                    compile_state.compile_claimed(build, compile_it)
+
+
+@functools.lru_cache(maxsize=4)
+def _load(source: str) -> dict[str, Any]:
+    """A copy of the module that Inductor does not know of, so that none of its state changes."""
+    from torch._inductor.codecache import write
+
+    key, path = write(source, "py")  # Triton reads a kernel's source from its file.
+    namespace = {"__name__": f"torch._inductor.runtime.compile_tasks.{key}", "__file__": path}
+    with open(path) as file:
+        exec(compile(file.read(), path, "exec", dont_inherit=True), namespace)
+    return namespace

@@ -1,0 +1,62 @@
+"""Makes one of Inductor's timed decisions once for the job: which template, whether to fuse, or where to descend."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+
+from ...shared_cache import Build
+from ...utils.faults import user_code
+from ..autotune import results
+from ..autotune.dispatch_modes import hiding_dispatch_modes
+from ..autotune.results import AutotuneResult, Tuning
+from ..context import CompileContext
+from . import compile_tasks
+from .watchdog import Watchdog
+
+
+class _ThreadState(threading.local):
+    """Set while this thread measures."""
+
+    is_measuring = False
+
+
+_thread = _ThreadState()
+
+
+def is_measuring() -> bool:
+    """The timings within a decision are no one else's concern, and so are not decisions themselves."""
+    return _thread.is_measuring
+
+
+def decide(context: CompileContext, tuning: Tuning, measure: Callable[[Build], AutotuneResult]) -> AutotuneResult:
+    """The job's result. One rank runs `measure`, and the others compile its candidates while they wait."""
+    if result := results.find(context, tuning):
+        return result
+    with contextlib.ExitStack() as helping:
+        helping.enter_context(compile_tasks.helping(context))
+
+        def measure_alone(build: Build) -> AutotuneResult:
+            helping.close()
+            with _measuring(context, build):
+                return measure(build)
+
+        return results.agree(context, tuning, measure_alone)
+
+
+@contextlib.contextmanager
+def inductors_code() -> Iterator[None]:
+    """For the part of `measure` that stock runs too, whose errors are the program's."""
+    with user_code(), hiding_dispatch_modes():
+        yield
+
+
+@contextlib.contextmanager
+def _measuring(context: CompileContext, build: Build) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if claims := context.membership.claims():
+            stack.enter_context(claims.without_grace())
+            stack.callback(Watchdog(context, build, gives_up=False).stop)
+        stack.enter_context(compile_tasks.trying_candidates())
+        stack.callback(setattr, _thread, "is_measuring", _thread.is_measuring)
+        _thread.is_measuring = True
+        yield

@@ -1,0 +1,80 @@
+"""Makes ranks agree on the timings from which Inductor's scheduler decides whether to fuse two kernels."""
+
+import functools
+import math
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ... import patch_table
+from ...patches import Patches
+from ...shared_cache import Build
+from ..autotune import conditions, results
+from ..autotune.results import AutotuneResult, Tuning
+from ..context import CompileContext, sharing_context
+from ..pool.queue import Batch
+from . import async_compile, compile_tasks, decisions
+from .cache_dir import codecache
+from .sources import identity_of
+
+_KERNEL = "triton_"  # Its name in the module that Inductor generates to time it.
+
+
+def install(patches: Patches) -> None:
+    patches.apply(patch_table.FUSION_DECISION, _try_fusion)
+    patches.apply(patch_table.FUSION_CODE, _generate)
+    patches.apply(patch_table.FUSION_TIMING, _time)
+
+
+def _context() -> CompileContext | None:
+    return None if sys.modules["torch._inductor.config"].force_disable_caches else sharing_context()
+
+
+def _try_fusion(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """With workers, Inductor applies fusions in the order in which they finish compiling, which differs by rank."""
+    with async_compile.without_workers(_context() is not None):
+        return original(*args, **kwargs)
+
+
+def _generate(original: Callable[..., str], scheduling: Any, nodes: Any, *args: Any, **kwargs: Any) -> str:
+    """Inductor generates the code of all the fusions in a round before it times the first."""
+    source = original(scheduling, nodes, *args, **kwargs)
+    if (args[0] if args else kwargs.get("benchmark_kernel")) and (context := _context()):
+        with context.faults.guard("compiling a fusion ahead of its timing", "it compiles when it is timed"):
+            if not results.find(context, _tuning(source)):
+                with decisions.inductors_code():
+                    module = codecache().PyCodeCache.load(source)
+                _post(context, module)
+    return source
+
+
+def _time(original: Callable[..., tuple[float, str]], scheduling: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+    time_it = functools.partial(original, scheduling, module, *args, **kwargs)
+    if (context := _context()) and not decisions.is_measuring():
+        with context.faults.guard("sharing the timing of a fusion", "this rank times it for itself"):
+            tuning = _tuning(Path(module.__file__).read_text())
+            result = decisions.decide(context, tuning, functools.partial(_measure, context, module, time_it))
+            return result.timings[0], module.__file__
+    return time_it()
+
+
+def _tuning(source: str) -> Tuning:
+    """The source has the sizes of the arguments too."""
+    return Tuning("a fusion", 1, ("fusion", identity_of(source.strip())), conditions.of_environment())
+
+
+def _post(context: CompileContext, module: Any) -> list[Batch]:
+    if Path(module.__file__).with_suffix(".kernel_perf").exists():  # Inductor has its timing.
+        return []
+    source, configs = Path(module.__file__).read_text(), getattr(getattr(module, _KERNEL, None), "configs", None) or ()
+    tasks = [compile_tasks.task(_KERNEL, source, config if len(configs) > 1 else None) for config in configs]
+    return compile_tasks.post(context, tasks, is_urgent=True)
+
+
+def _measure(context: CompileContext, module: Any, time_it: Callable[[], Any], build: Build) -> AutotuneResult:
+    compile_tasks.finish(context, _post(context, module), build.progress)
+    with decisions.inductors_code():
+        milliseconds, _ = time_it()
+    # Inductor gives infinity both for a kernel that spills registers and for any error.
+    return AutotuneResult(0, [float(milliseconds)], is_reusable=math.isfinite(milliseconds))

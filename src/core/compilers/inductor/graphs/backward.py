@@ -1,0 +1,150 @@
+"""Lowers a backward graph early, on a rank that would otherwise wait for the forward.
+
+The graph is only saved, under the key that it has now. When the program runs its backward pass, it looks its own key
+up as always. That is another one if the forward has changed a stride, or under `retain_graph`.
+"""
+
+import contextlib
+import dataclasses
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from .... import patch_table
+from ....patches import Patches
+from ....utils.log import describe, log
+from ....utils.signals import raise_if_from_signal
+
+
+class GoFirst(BaseException):
+    """Raised to leave the forward's look-up. Inductor's contexts cannot be nested, so that is begun again later."""
+
+
+class Done(BaseException):
+    """Raised to leave an early lowering before Inductor prepares the graph to run, which would change the forward."""
+
+
+@dataclasses.dataclass
+class _Pair:
+    """A forward and a backward graph that AOTAutograd is compiling."""
+
+    compiler: tuple[Any, ...]  # From torch 2.13 the backward's compiler is an argument. Before, it is in the config.
+    graph: Any = None
+    can_go_first: bool = False
+    is_wanted_next: Callable[[], bool] = bool
+
+
+class _ThreadState(threading.local):
+    """What AOTAutograd is doing on this thread."""
+
+    pair: _Pair | None = None
+    is_early = False
+    is_ahead_of_forward = False
+
+
+_thread = _ThreadState()
+
+
+def install(patches: Patches) -> None:
+    patches.apply(patch_table.AUTOGRAD_COMPILE, _compile_pair)
+    patches.apply(patch_table.PARTITION, _partition)
+    patches.apply(patch_table.FORWARD_COMPILE, _compile_forward)
+
+
+def is_early() -> bool:
+    return _thread.is_early
+
+
+def is_ahead_of_forward() -> bool:
+    return _thread.is_ahead_of_forward
+
+
+def can_go_first() -> bool:
+    """Whether the graph that is being looked up is a forward, whose backward may be lowered now."""
+    return bool(_thread.pair and _thread.pair.can_go_first and _is_driven_by_inductor())
+
+
+def lower_after_forward_if(is_wanted: Callable[[], bool]) -> None:
+    assert _thread.pair
+    _thread.pair.is_wanted_next = is_wanted
+
+
+def _is_driven_by_inductor() -> bool:
+    """A backend of the user's own must not see its compiler called twice, or on one rank alone."""
+    callers = []
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code is _compile_forward.__code__:
+            break
+        callers.append((str(frame.f_globals.get("__name__")).partition(".")[0], frame.f_code.co_name))
+    are_known = all(package in ("torch", "contextlib", "compile_once") for package, _ in callers)
+    return are_known and ("torch", "compile_fx_forward") in callers
+
+
+def _compile_pair(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    compiler = (kwargs["bw_compiler"],) if "bw_compiler" in kwargs else args[4:5]
+    outer, _thread.pair = _thread.pair, _Pair(compiler)
+    try:
+        return original(*args, **kwargs)
+    finally:
+        _thread.pair = outer
+
+
+def _partition(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    parts = original(*args, **kwargs)
+    if _thread.pair:
+        _thread.pair.graph = parts[1]
+    return parts
+
+
+def _compile_forward(
+    original: Callable[..., Any], graph: Any, inputs: list[Any], subclasses: Any, metadata: Any, saved: int, *rest: Any
+) -> Any:
+    pair, given = _thread.pair, list(inputs)
+    if not pair or pair.graph is None or not _is_static(graph, pair.graph):
+        return original(graph, inputs, subclasses, metadata, saved, *rest)
+
+    def lower_backward(strides: Any) -> None:
+        config = dataclasses.replace(rest[0], force_non_lazy_backward_lowering=True)
+        with _lowering_early(is_ahead_of_forward=strides is None):
+            compile_it = sys.modules["torch._functorch._aot_autograd.graph_compile"]._aot_stage2b_bw_compile
+            compile_it(pair.graph, subclasses, metadata, strides, 0, config, *pair.compiler)
+
+    try:
+        pair.can_go_first = True
+        strides, compiled = original(graph, inputs, subclasses, metadata, saved, *rest)
+    except GoFirst:
+        pass
+    else:
+        pair.can_go_first = False
+        if pair.is_wanted_next():
+            lower_backward(strides)
+        return strides, compiled
+    pair.can_go_first = False
+    lower_backward(None)
+    inputs[:] = given  # AOTAutograd appends the states of random generators.
+    return original(graph, inputs, subclasses, metadata, saved, *rest)
+
+
+def _is_static(*graphs: Any) -> bool:
+    """Lowering a graph with dynamic shapes can add guards, and so make this rank recompile where others do not."""
+    has_free_symbols = sys.modules["torch.fx.experimental.symbolic_shapes"].has_free_symbols
+    torch = sys.modules["torch"]
+    kinds = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+    values = (node.meta.get("val") for graph in graphs for node in graph.graph.nodes)
+    return not any(isinstance(value, kinds) and has_free_symbols(value) for value in values)
+
+
+@contextlib.contextmanager
+def _lowering_early(*, is_ahead_of_forward: bool) -> Iterator[None]:
+    _thread.is_early, _thread.is_ahead_of_forward = True, is_ahead_of_forward
+    try:
+        yield
+    except Done:
+        pass
+    except Exception as error:  # If the program does run its backward pass, it meets the error there.
+        raise_if_from_signal(error)
+        log.debug("lowering a backward graph early failed: %s", describe(error))
+    finally:
+        _thread.is_early = _thread.is_ahead_of_forward = False
