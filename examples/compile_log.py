@@ -32,10 +32,13 @@ def install(rank: int, in_worker: Callable[[], object] | None = None) -> None:
     os.environ[f"{VARIABLE}_RANK"] = f"{rank} {os.getpid()}"
     _hook_backends()
 
-    def reach_workers(module: Any) -> None:
-        module._worker_compile_triton = functools.partial(_compile_in_worker, in_worker)
+    def submit(original: Callable[..., Any], _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return original(_run_in_worker, in_worker, *args, **kwargs)
 
-    wrapt.register_post_import_hook(reach_workers, "torch._inductor.async_compile")
+    def reach_workers(module: Any) -> None:
+        wrapt.wrap_function_wrapper(module, "SubprocPool.submit", submit)
+
+    wrapt.register_post_import_hook(reach_workers, "torch._inductor.compile_worker.subproc_pool")
 
 
 def around_last_stage(hook: Callable[..., bytes]) -> None:
@@ -68,10 +71,8 @@ def _digest(code: str, options: Any) -> str:
     return hashlib.sha256(f"{code}{options.hash()}".encode()).hexdigest()
 
 
-def _compile_in_worker(prepare: Callable[[], object] | None, *args: Any) -> Any:
-    from torch._inductor.runtime.compile_tasks import _worker_compile_triton
-
+def _run_in_worker(prepare: Callable[[], object] | None, job: Callable[..., Any], *args: Any) -> Any:
     _hook_backends()
     if prepare:
         prepare()
-    return _worker_compile_triton(*args)
+    return job(*args)

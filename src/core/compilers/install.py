@@ -62,7 +62,15 @@ class CompilerHooks:
     def _share_kernels(self, patches: Patches, share_of_cpus: Callable[[], int]) -> None:
         from .autotune import hooks as autotune_hooks
         from .inductor import autotune as inductor_autotune
-        from .inductor import bundles, compile_tasks, coordinate_descent, fusion, pad_mm, select_algorithm
+        from .inductor import (
+            bundles,
+            compile_tasks,
+            coordinate_descent,
+            final_kernels,
+            fusion,
+            pad_mm,
+            select_algorithm,
+        )
         from .inductor.graphs import hooks as graph_hooks
         from .triton import cache_manager
         from .triton import hooks as triton_hooks
@@ -83,7 +91,7 @@ class CompilerHooks:
         patches.variable(VARIABLE, str(self.worker_env))
         bundles.install(patches)
         inductor_autotune.install(patches)
-        for hooks in (pad_mm, select_algorithm, fusion, coordinate_descent, compile_tasks, graph_hooks):
+        for hooks in (pad_mm, select_algorithm, fusion, coordinate_descent, compile_tasks, final_kernels, graph_hooks):
             hooks.install(patches)
         autotune_hooks.install(patches)
 

@@ -3,7 +3,7 @@
 The board is a ring of slots. A batch that is overwritten, damaged or never read costs nothing, since the rank that
 posted it compiles whatever is left. A slot holds an entry that is named after the batch's number, with one file::
 
-    batch.json    [<name>, <is urgent>, [<task>, ...]]
+    batch.json    [<name>, <priority>, [<task>, ...]]
 """
 
 import json
@@ -20,7 +20,7 @@ _MAX_SLOTS = 256
 _MAX_BACKLOG = 64  # A rank that has not looked for a while reads only this many of the newest batches.
 _MAX_READS = 3  # A slot is numbered before it is written, so a reader may come too early.
 
-Posted = tuple[str, bool, list[str]]
+Posted = tuple[str, int, list[str]]
 
 
 class TaskBoard:
@@ -34,10 +34,10 @@ class TaskBoard:
         self._is_taking = False
         self._takers = f"{prefix}/takers/{resources.cpu_pool_id()}"
 
-    def post(self, name: str, is_urgent: bool, tasks: Sequence[str]) -> None:
+    def post(self, name: str, priority: int, tasks: Sequence[str]) -> None:
         if self._slots:
             number = self._client.add(f"{self._prefix}/last", 1)
-            data = entry_format.encode(str(number), {_FILE: json.dumps([name, is_urgent, tasks]).encode()})
+            data = entry_format.encode(str(number), {_FILE: json.dumps([name, priority, tasks]).encode()})
             if len(data) <= CHUNK_BYTES:
                 self._client.set(self._slot(number), data)
 
@@ -53,8 +53,8 @@ class TaskBoard:
                 if reads < _MAX_READS:
                     self._reads[number] = reads
             else:
-                name, is_urgent, tasks = json.loads(data)
-                found.append((name, is_urgent, tasks))
+                name, priority, tasks = json.loads(data)
+                found.append((name, priority, tasks))
         return found
 
     def set_taking(self, is_taking: bool) -> None:

@@ -8,7 +8,6 @@ import functools
 import json
 import os
 import sys
-import textwrap
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -20,7 +19,7 @@ from ...patches import Patches
 from ...utils.signals import suppress
 from ..context import CompileContext, sharing_context
 from ..error_notes import explain
-from ..pool.queue import Batch, Runner
+from ..pool.queue import Batch, Priority, Runner
 from ..triton import compile_state, hooks
 from ..versions import CACHE_VARIABLE, INDUCTOR_VARIABLE
 from . import async_compile
@@ -32,7 +31,7 @@ _WORKER_VARIABLES = (CACHE_VARIABLE, INDUCTOR_VARIABLE, "TRITON_PTXAS_PATH", "TR
 class _ThreadState(threading.local):
     """What this thread's compiles are for."""
 
-    is_lowering = False
+    priority: Priority | None = None  # Set while it lowers a graph.
     are_candidates = False
 
 
@@ -40,9 +39,13 @@ _thread = _ThreadState()
 
 
 def install(patches: Patches) -> None:
-    patches.apply(patch_table.KERNEL_DEFINITION, _define_kernel)
-    patches.apply(patch_table.KERNEL_LOAD, _load_kernel)
     patches.apply(patch_table.BUNDLING, _bundle)
+
+
+def tasks_of(tuner: Any, name: str, source: str) -> list[str]:
+    """One for each config of a kernel. The last comes first, since Inductor itself begins with the first."""
+    configs = getattr(tuner, "configs", None) or ()
+    return [task(name, source, config if len(configs) > 1 else None) for config in reversed(configs)]
 
 
 def task(name: str, source: str, config: Any = None) -> str:
@@ -50,8 +53,10 @@ def task(name: str, source: str, config: Any = None) -> str:
     return json.dumps([name, source, fields])
 
 
-def post(context: CompileContext, tasks: Sequence[str], *, is_urgent: bool = False) -> list[Batch]:
-    return context.queue.post(_runner(), tasks, identity_of, is_urgent=is_urgent)
+def post(context: CompileContext, tasks: Sequence[str], priority: Priority | None = None) -> list[Batch]:
+    """By default the tasks have the priority of the graph that is being lowered."""
+    priority = (_thread.priority or Priority.GRAPH) if priority is None else priority
+    return context.queue.post(_runner(), tasks, identity_of, priority)
 
 
 def finish(context: CompileContext, batches: Sequence[Batch], on_progress: Callable[[], None]) -> None:
@@ -64,14 +69,18 @@ def helping(context: CompileContext) -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
-def lowering(context: CompileContext) -> Iterator[None]:
-    """For a block in which this rank lowers a graph. Each kernel is posted as soon as it is generated."""
+def lowering(context: CompileContext, *, is_early: bool) -> Iterator[None]:
+    """For a block in which this rank lowers a graph."""
     with context.queue.open(_runner(), is_idle=False):
-        outer, _thread.is_lowering = _thread.is_lowering, True
+        outer, _thread.priority = _thread.priority, Priority.EARLY_GRAPH if is_early else Priority.GRAPH
         try:
             yield
         finally:
-            _thread.is_lowering = outer
+            _thread.priority = outer
+
+
+def is_making_final_kernels() -> bool:
+    return _thread.priority is not None and not _thread.are_candidates
 
 
 @contextlib.contextmanager
@@ -88,28 +97,6 @@ def trying_candidates() -> Iterator[None]:
 def _bundle(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     if not _thread.are_candidates:
         original(*args, **kwargs)
-
-
-def _define_kernel(original: Callable[..., str], scheduling: Any, source: str, *args: Any, **kwargs: Any) -> str:
-    name = original(scheduling, source, *args, **kwargs)
-    if _thread.is_lowering and (context := sharing_context()) and context.membership.claims():
-        with context.faults.guard("posting a graph's kernel", "this rank compiles it"):
-            placeholder = sys.modules["torch._inductor.utils"].Placeholder
-            symbol = name if sys.modules["torch._inductor.config"].triton.unique_kernel_names else "triton_"
-            source = source.replace(str(placeholder.DESCRIPTIVE_NAME), name).replace("#pragma CMT", "#")
-            source = f"\n{textwrap.dedent(source.replace(str(placeholder.KERNEL_NAME), symbol)).strip()}\n"
-            runner = _runner()  # Inductor gives the kernel to this rank's workers by itself.
-            context.queue.post(runner, [task(symbol, source)], identity_of, for_others=bool(runner.in_worker))
-    return name
-
-
-def _load_kernel(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A rank with no workers compiles or awaits each kernel here in turn. Meanwhile its threads take the next."""
-    with contextlib.ExitStack() as stack:
-        if _thread.is_lowering and not _thread.are_candidates and (context := sharing_context()):
-            with context.faults.guard("compiling a graph's kernels side by side", "they compile one by one"):
-                stack.enter_context(helping(context))
-        return original(*args, **kwargs)
 
 
 def _runner() -> Runner:
@@ -132,7 +119,7 @@ def _run(text: str) -> None:
         return
     name, source, fields = json.loads(text)
     with trying_candidates(), suppress(Exception):
-        tuner = _load(source)[name]
+        tuner = load(source)[name]
         for config in (
             [triton.Config(fields[0], num_warps=fields[1], num_stages=fields[2])] if fields else tuner.configs
         ):
@@ -143,7 +130,7 @@ def _run(text: str) -> None:
 
 
 @functools.lru_cache(maxsize=4)
-def _load(source: str) -> dict[str, Any]:
+def load(source: str) -> dict[str, Any]:
     """A copy of the module that Inductor does not know of, so that none of its state changes."""
     from torch._inductor.codecache import write
 

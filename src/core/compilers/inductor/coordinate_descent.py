@@ -16,6 +16,7 @@ from ...utils.faults import user_code
 from ..autotune.failures import is_deterministic
 from ..autotune.results import AutotuneResult
 from ..context import CompileContext, sharing_context
+from ..pool.queue import Priority
 from . import autotune, compile_tasks, decisions
 
 Timer = Callable[[Any], float]  # Inductor's: it compiles a config, makes its launcher and times that.
@@ -68,6 +69,7 @@ class Descent:
     ) -> None:
         self._context, self._tuner, self._timer, self._start, self._search = context, tuner, timer, start, search
         self._steps = tuner.coordesc_tuner
+        self._values = functools.partial(_values, self._steps)
         self._best, self._best_ms = start, self._steps.lookup_in_cache(start) or math.inf
         self._compiled = [self._values(start)]
         self._is_reusable = True
@@ -86,13 +88,13 @@ class Descent:
             if self._values(known) == result.config:
                 return known
         with user_code(), autotune.answering_with(result.timings[0]):
-            self._timer(config := self._with(self._start, result.config))
+            self._timer(config := _with(self._start, result.config))
         return config
 
     def _time(self, on_progress: Callable[[], None], config: Any) -> float:
         if self._values(config) not in self._compiled:
             with self._context.faults.guard("compiling the neighbours of a config", "they compile one by one"):
-                self._compile([config, *self._neighbours(self._best)], on_progress)
+                self._compile([config, *_neighbours(self._steps, self._best)], on_progress)
         try:
             milliseconds = self._timer(config)
         except Exception as error:  # Inductor drops the config.
@@ -108,23 +110,34 @@ class Descent:
             if self._values(config) not in self._compiled and self._steps.lookup_in_cache(config) is None:
                 self._compiled.append(self._values(config))
                 tasks.append(compile_tasks.task(self._tuner.fn.__name__, source, config))
-        compile_tasks.finish(self._context, compile_tasks.post(self._context, tasks, is_urgent=True), on_progress)
+        compile_tasks.finish(self._context, compile_tasks.post(self._context, tasks, Priority.NOW), on_progress)
 
-    def _neighbours(self, config: Any) -> Iterator[Any]:
-        is_valid = getattr(self._steps, "is_valid_config", lambda _: True)
-        for field, value in self._values(config).items():
-            others = self._steps.get_neighbour_values(field, value)
-            yield from filter(is_valid, (self._with(config, {field: other}) for other in others))
 
-    def _values(self, config: Any) -> dict[str, int]:
-        values = {field: _module().get_field(config, field) for field in self._steps.tunable_fields}
-        return {field: value for field, value in values.items() if value is not None}
+def neighbours_of_configs(tuner: Any) -> list[Any]:
+    """The configs that a descent tries first, whichever of the tuner's own configs it starts from."""
+    steps = tuner.coordesc_tuner
+    found = {str(each): each for config in tuner.configs for each in _neighbours(steps, config)}
+    return [config for text, config in found.items() if text not in map(str, tuner.configs)]
 
-    def _with(self, config: Any, values: Mapping[str, int]) -> Any:
-        changed = copy.deepcopy(config)
-        for field, value in values.items():
-            _module().set_field(changed, field, value)
-        return changed
+
+def _neighbours(steps: Any, config: Any) -> Iterator[Any]:
+    is_valid = getattr(steps, "is_valid_config", lambda _: True)
+    for field, value in _values(steps, config).items():
+        yield from filter(
+            is_valid, (_with(config, {field: other}) for other in steps.get_neighbour_values(field, value))
+        )
+
+
+def _values(steps: Any, config: Any) -> dict[str, int]:
+    values = {field: _module().get_field(config, field) for field in steps.tunable_fields}
+    return {field: value for field, value in values.items() if value is not None}
+
+
+def _with(config: Any, values: Mapping[str, int]) -> Any:
+    changed = copy.deepcopy(config)
+    for field, value in values.items():
+        _module().set_field(changed, field, value)
+    return changed
 
 
 def _module() -> Any:

@@ -32,7 +32,7 @@ def decide(context: CompileContext, tuning: Tuning, measure: Callable[[Build], A
     """The job's result. One rank runs `measure`, and the others compile its candidates while they wait."""
     if result := results.find(context, tuning):
         return result
-    with contextlib.ExitStack() as helping:
+    with without_grace(context), contextlib.ExitStack() as helping:
         helping.enter_context(compile_tasks.helping(context))
 
         def measure_alone(build: Build) -> AutotuneResult:
@@ -41,6 +41,12 @@ def decide(context: CompileContext, tuning: Tuning, measure: Callable[[Build], A
                 return measure(build)
 
         return results.agree(context, tuning, measure_alone)
+
+
+def without_grace(context: CompileContext) -> contextlib.AbstractContextManager[None]:
+    """Inductor's work goes to the first rank that needs it. Rank 0 may be lowering another graph for a long time."""
+    claims = context.membership.claims()
+    return claims.without_grace() if claims else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
@@ -53,8 +59,7 @@ def inductors_code() -> Iterator[None]:
 @contextlib.contextmanager
 def _measuring(context: CompileContext, build: Build) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        if claims := context.membership.claims():
-            stack.enter_context(claims.without_grace())
+        if context.membership.claims():
             stack.callback(Watchdog(context, build, gives_up=False).stop)
         stack.enter_context(compile_tasks.trying_candidates())
         stack.callback(setattr, _thread, "is_measuring", _thread.is_measuring)

@@ -13,7 +13,7 @@ from ...shared_cache import Build
 from ..autotune import conditions, results
 from ..autotune.results import AutotuneResult, Tuning
 from ..context import CompileContext, sharing_context
-from ..pool.queue import Batch
+from ..pool.queue import Batch, Priority
 from . import async_compile, compile_tasks, decisions
 from .cache_dir import codecache
 from .sources import identity_of
@@ -67,9 +67,8 @@ def _tuning(source: str) -> Tuning:
 def _post(context: CompileContext, module: Any) -> list[Batch]:
     if Path(module.__file__).with_suffix(".kernel_perf").exists():  # Inductor has its timing.
         return []
-    source, configs = Path(module.__file__).read_text(), getattr(getattr(module, _KERNEL, None), "configs", None) or ()
-    tasks = [compile_tasks.task(_KERNEL, source, config if len(configs) > 1 else None) for config in configs]
-    return compile_tasks.post(context, tasks, is_urgent=True)
+    tasks = compile_tasks.tasks_of(getattr(module, _KERNEL, None), _KERNEL, Path(module.__file__).read_text())
+    return compile_tasks.post(context, tasks, Priority.NOW)
 
 
 def _measure(context: CompileContext, module: Any, time_it: Callable[[], Any], build: Build) -> AutotuneResult:

@@ -6,6 +6,7 @@ the timings. The first is where the choices go to the compile queue, and the sec
 
 import functools
 import math
+import re
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -114,8 +115,13 @@ def _read(path: str) -> tuple[str, str]:
 
 
 def _tasks(choices: Sequence[Any]) -> list[str]:
-    requests = [choice.bmreq for choice in choices if _is_triton(choice)]
+    requests = [choice.bmreq for choice in sorted(filter(_is_triton, choices), key=_effort, reverse=True)]
     return [compile_tasks.task(request.kernel_name, _read(request.module_path)[0]) for request in requests]
+
+
+def _effort(choice: Any) -> float:
+    """Compile time grows with the elements that a thread handles. Starting with the longest shortens the tail."""
+    return math.prod(map(int, re.findall(r"\bBLOCK_\w+=(\d+)", choice.description))) / int(choice.bmreq.num_warps)
 
 
 def _is_compiled_by_us(choices: Sequence[Any]) -> bool:

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from enum import IntEnum
 
 from ...exchange.claims import MAX_HELPERS, Claims
 from ...exchange.membership import Membership
@@ -24,6 +25,15 @@ from .threads import CompileThreadPool
 
 _BATCH_CHARACTERS = 150_000  # Compressed, such a batch fits in a slot of the board.
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.01, 0.1
+
+
+class Priority(IntEnum):
+    """Lower values are taken first."""
+
+    NOW = 0  # A rank is waiting to time these.
+    GRAPH = 1
+    EARLY_GRAPH = 2  # For a backward graph whose forward has yet to run.
+    GUESS = 3
 
 
 @dataclass(frozen=True)
@@ -40,9 +50,8 @@ class Batch:
     """Tasks that are needed together."""
 
     name: str
-    is_urgent: bool  # Its rank waits for it now.
+    priority: int
     tasks: Sequence[str]
-    is_own: bool = False
     needs_posting: bool = False
     is_awaited: bool = False
     taken: int = 0  # By all processes, as far as this one knows.
@@ -89,19 +98,15 @@ class CompileQueue:
         runner: Runner,
         tasks: Sequence[str],
         identity: Callable[[str], str],
-        *,
-        is_urgent: bool = False,
-        for_others: bool = False,
+        priority: Priority,
     ) -> list[Batch]:
-        """Ranks whose tasks have equal identities share one batch. With `for_others` this rank takes none of it."""
+        """Ranks whose tasks have equal identities share one batch."""
         batches = []
         with self._changing():
             self._runner = runner
             for part in _split(tasks):
                 name = f"{JOB_ONLY}tasks-{digest_of(''.join(map(identity, part)).encode())[:32]}"
-                new = Batch(name, is_urgent, part, needs_posting=True, taken=len(part) * for_others)
-                batches.append(batch := self._batches.setdefault(name, new))
-                batch.is_own = True
+                batches.append(self._batches.setdefault(name, Batch(name, priority, part, needs_posting=True)))
         return batches
 
     def finish(self, runner: Runner, batches: Sequence[Batch], on_progress: Callable[[], None]) -> None:
@@ -155,9 +160,7 @@ class CompileQueue:
 
     def _stop(self, claims: Claims | None) -> None:
         self._thread = None
-        self._batches = {
-            name: batch for name, batch in self._batches.items() if not batch.is_own and batch.has_tasks_left
-        }
+        self._batches = {name: batch for name, batch in self._batches.items() if batch.has_tasks_left}
         if claims:
             claims.board.set_taking(False)
 
@@ -170,7 +173,7 @@ class CompileQueue:
             if batch.needs_posting and claims:
                 batch.needs_posting = False
                 if claims.count(f"{batch.name}-{claims.attempt}-posts") == 1:
-                    claims.board.post(batch.name, batch.is_urgent, batch.tasks)
+                    claims.board.post(batch.name, batch.priority, batch.tasks)
         takes_any = bool(runner.in_worker or self._idle_blocks) and (self._share_work or self._membership.rank == 0)
         # In a large job a few ranks help, and the others keep to their own batches.
         helps = claims and takes_any and not claims.client.rank % math.ceil(claims.client.world_size / MAX_HELPERS)
@@ -184,12 +187,16 @@ class CompileQueue:
         if not wanted:
             return False
         width = min(runner.limit, math.ceil(slots / (claims.board.takers() if claims else 1)))
-        for batch in sorted(wanted, key=lambda batch: (not batch.is_awaited, not batch.is_urgent)):
-            while batch.has_tasks_left and self._running < width:
-                self._take_one(batch, claims, runner, width)
+        for batch in sorted(wanted, key=lambda batch: (not batch.is_awaited, batch.priority)):
+            # What is needed now does not wait for other batches' tasks to end.
+            is_now = batch.priority == Priority.NOW
+            while batch.has_tasks_left and (batch.running if is_now else self._running) < width:
+                if self._running >= min(runner.limit, 2 * width):
+                    break
+                self._take_one(batch, claims, runner, 2 * width)
         return True
 
-    def _take_one(self, batch: Batch, claims: Claims | None, runner: Runner, width: int) -> None:
+    def _take_one(self, batch: Batch, claims: Claims | None, runner: Runner, threads: int) -> None:
         taken = claims.count(f"{batch.name}-{claims.attempt}") if claims else batch.taken + 1
         with self._changing():
             batch.taken = taken
@@ -201,7 +208,7 @@ class CompileQueue:
             if runner.in_worker:
                 runner.in_worker(task).add_done_callback(lambda _: self._end_task(batch))
             else:
-                self._pool.submit({f"{batch.name}-{taken}": functools.partial(self._run, batch, runner, task)}, width)
+                self._pool.submit({f"{batch.name}-{taken}": functools.partial(self._run, batch, runner, task)}, threads)
         except RuntimeError:  # The workers have been stopped, or Python is shutting down.
             self._end_task(batch)
 

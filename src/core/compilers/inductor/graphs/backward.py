@@ -1,7 +1,7 @@
 """Lowers a backward graph early, on a rank that would otherwise wait for the forward.
 
 The graph is only saved, under the key that it has now. When the program runs its backward pass, it looks its own key
-up as always. That is another one if the forward has changed a stride, or under `retain_graph`.
+up as always. That is another one if a stride was guessed wrong, or under `retain_graph`.
 """
 
 import contextlib
@@ -16,6 +16,7 @@ from .... import patch_table
 from ....patches import Patches
 from ....utils.log import describe, log
 from ....utils.signals import raise_if_from_signal
+from .strides import guess_strides
 
 
 class GoFirst(BaseException):
@@ -105,9 +106,10 @@ def _compile_forward(
     if not pair or pair.graph is None or not _is_static(graph, pair.graph):
         return original(graph, inputs, subclasses, metadata, saved, *rest)
 
-    def lower_backward(strides: Any) -> None:
+    def lower_backward(strides: Any = None) -> None:
         config = dataclasses.replace(rest[0], force_non_lazy_backward_lowering=True)
         with _lowering_early(is_ahead_of_forward=strides is None):
+            strides = strides or guess_strides(graph, saved)
             compile_it = sys.modules["torch._functorch._aot_autograd.graph_compile"]._aot_stage2b_bw_compile
             compile_it(pair.graph, subclasses, metadata, strides, 0, config, *pair.compiler)
 
@@ -122,7 +124,7 @@ def _compile_forward(
             lower_backward(strides)
         return strides, compiled
     pair.can_go_first = False
-    lower_backward(None)
+    lower_backward()
     inputs[:] = given  # AOTAutograd appends the states of random generators.
     return original(graph, inputs, subclasses, metadata, saved, *rest)
 

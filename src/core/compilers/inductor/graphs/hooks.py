@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import threading
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -24,8 +25,18 @@ def install(patches: Patches) -> None:
     for patch, hook in zip(_PATCHES, (_compile, _prepare_key, _look_up, _save), strict=True):
         patches.apply(patch, hook)
     backward.install(patches)
+    patches.on_import("torch._inductor.compile_fx", lambda _: _hash_triton_meanwhile(patches))
     if patch_table.version_of("torch") < OLDEST_TORCH:
         patches.on_import("torch._inductor.compile_fx", _note_old_torch)
+
+
+def _hash_triton_meanwhile(patches: Patches) -> None:
+    """Every graph's key has a hash of Triton's library, which takes half a second that Dynamo can run beside."""
+    modules = (sys.modules.get(name) for name in ("triton.runtime.cache", "triton.compiler.compiler"))
+    if triton_key := next((module.triton_key for module in modules if module and hasattr(module, "triton_key")), None):
+        thread = threading.Thread(target=triton_key, name="compile-once-triton-key", daemon=True)
+        thread.start()
+        patches.on_undo(thread.join)
 
 
 def _note_old_torch(_: ModuleType) -> None:

@@ -12,7 +12,7 @@ from ....exchange.records import State
 from ....shared_cache import JOB_ONLY, Build, EntryKey
 from ....utils.log import log
 from ...context import CompileContext
-from .. import compile_tasks
+from .. import compile_tasks, decisions
 from ..sources import identity_of
 from ..watchdog import Watchdog
 from . import backward, key
@@ -81,9 +81,8 @@ class Lowering:
 
     def begin_lowering(self) -> None:
         """No cache has the graph, so this rank generates its code."""
-        self._scope.enter_context(compile_tasks.lowering(self.context))
-        if claims := self.context.membership.claims():
-            self._scope.enter_context(claims.without_grace())
+        self._scope.enter_context(compile_tasks.lowering(self.context, is_early=backward.is_early()))
+        self._scope.enter_context(decisions.without_grace(self.context))
 
     def note_not_shared(self, reason: str) -> None:
         if reason not in self.context.not_shared:
