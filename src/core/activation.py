@@ -13,7 +13,7 @@ from .background import BackgroundTasks
 from .compilers.context import CompileContext, reset_context_after_fork, set_context
 from .compilers.inductor import async_compile
 from .compilers.inductor.codecache import CodeCacheHooks
-from .compilers.inductor.graphs.cache import GraphCache, is_graph
+from .compilers.inductor.graphs import cache as graphs
 from .compilers.inductor.recompiles import RecompileMonitor
 from .compilers.install import CompilerHooks
 from .distributed import launcher, process_group
@@ -117,8 +117,8 @@ class Activation:
     def on_connect(self, session: Session) -> None:
         if context := self.context:
             session.serve_node(
-                context.cache.node_cache.newest,
-                lambda name: (GraphCache.of(context) if is_graph(name) else context.cache).encoded(name),
+                lambda count: (graphs.listed_names() + context.cache.node_cache.newest(count))[:count],
+                lambda name: (graphs.GraphCache.of(context) if graphs.is_graph(name) else context.cache).encoded(name),
             )
         if self._background:
             self._background.on_connect(session)

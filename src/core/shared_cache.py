@@ -151,10 +151,10 @@ class SharedCache:
                 states.update(zip(missing, claims.states(missing), strict=True))
         return [states[key.name] for key in keys]
 
-    def add(self, key: EntryKey, files: Files) -> Entry:
+    def add(self, key: EntryKey, files: Files, figure: str = "cached") -> Entry:
         """Store an entry that came from elsewhere, such as a cached graph. The node's own copy wins, if it has one."""
         if not (entry := self._from_node(key)):
-            self._count(key, "cached", files)
+            self._count(key, figure, files)
             entry = self._install_with_lock(key, files)
             if claims := self.get_claims():
                 claims.offer(key.name)

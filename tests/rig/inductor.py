@@ -1,7 +1,10 @@
 """Makes Inductor generate Triton kernels for CPU tensors, and compile them for the stand-in GPU."""
 
+import contextlib
 import functools
 import inspect
+import re
+import traceback
 
 import triton
 import wrapt
@@ -22,8 +25,75 @@ def install(rank):
 
     import torch._inductor.config
 
-    torch._inductor.config.cpu_backend = "triton"
+    config = torch._inductor.config
+    config.cpu_backend = "triton"
+    config.compile_threads = config.decide_compile_threads()  # It was imported before the test set its variables.
+    config.pattern_matcher = config.cpp.vec_isa_ok = False  # Each takes seconds to start.
     wrapt.register_post_import_hook(on_import, "torch._inductor.runtime.triton_heuristics")
+
+
+def install_timers(rank, device_index=None):
+    """Lets Inductor time templates and fusions, of two tile sizes. Returns the list of what this rank times."""
+    import torch
+    from torch._inductor import select_algorithm
+    from torch._inductor.codegen.cpu_device_op_overrides import CpuDeviceOpOverrides
+    from torch._inductor.runtime import benchmarking, hints
+
+    timed = []
+
+    def time(*_, **__):
+        callers = {frame.name for frame in traceback.extract_stack()}
+        timed.append("fusion" if "benchmark_codegened_module" in callers else "template")
+        return rank.gpu.milliseconds(None) * (1 if timed[-1] == "template" else 0.6)
+
+    def two_tiles(original, _, args, kwargs):
+        is_kept = (kwargs.get("BLOCK_M"), kwargs.get("BLOCK_N")) in [(16, 16), (32, 32)] and kwargs["num_stages"] <= 2
+        return original(*args, **kwargs) if is_kept else NotImplementedError()
+
+    benchmarking.Benchmarker.benchmark_cpu = benchmarking.Benchmarker.benchmark = time
+    wrapt.wrap_function_wrapper(select_algorithm.TritonTemplate, "maybe_append_choice", two_tiles)
+    torch._inductor.config.max_autotune_gemm_backends = "TRITON"
+    # Inductor's own text for these does not parse where it puts it.
+    CpuDeviceOpOverrides.import_get_raw_stream_as = lambda *_: "get_raw_stream = lambda _: 0"
+    CpuDeviceOpOverrides.device_guard = lambda *_: "torch.no_grad()"
+    torch._dynamo.device_interface.CpuInterface.device = lambda _: contextlib.nullcontext()
+    if device_index is not None:  # The index is then in the code and in the graph's key, as on a GPU.
+        text = hints.DeviceProperties.__repr__
+        hints.DeviceProperties.__repr__ = lambda self: text(self._replace(index=device_index))
+        torch._dynamo.device_interface.DeviceGuard.__enter__ = lambda _: None
+        torch._dynamo.device_interface.DeviceGuard.__exit__ = lambda *_: False
+        torch.compiler.config.cache_key_tag = str(device_index)
+    return timed
+
+
+def watch_lowerings(before=lambda direction: None):
+    """Returns the list of graphs that this rank lowers, counted in Inductor's code generator."""
+    from torch._inductor import compile_fx
+
+    lowered = []
+
+    def lower(original, _, args, kwargs):
+        before(direction := "backward" if kwargs["is_backward"] else "forward")
+        graph = original(*args, **kwargs)
+        lowered.append(direction)
+        return graph
+
+    wrapt.wrap_function_wrapper(compile_fx, "fx_codegen_and_compile", lower)
+    return lowered
+
+
+def programs():
+    """The code of each graph that this rank has prepared to run, without comments, device index or files' names."""
+    from torch._inductor.output_code import CompiledFxGraph
+
+    texts = []
+
+    def prepare(original, graph, args, kwargs):
+        texts.append(re.sub(r"(?m)^ *#.*\n|index=\d+|('\w\w', ')?c[a-z2-7]{51}", "", graph.source_code))
+        return original(*args, **kwargs)
+
+    wrapt.wrap_function_wrapper(CompiledFxGraph, "post_compile", prepare)
+    return texts
 
 
 def in_worker():

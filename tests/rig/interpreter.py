@@ -15,8 +15,10 @@ def launch(function, grid, args):
     reading, writing = os.pipe()
     if not (child := os.fork()):
         try:
-            from triton.runtime.interpreter import InterpretedFunction
+            from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder
 
+            if not hasattr(InterpreterBuilder, "get_int1_ty"):  # Triton 3.3's cannot make the masks of Inductor.
+                InterpreterBuilder.get_int1_ty = lambda _: triton.language.int1
             triton.JITFunction.__call__ = lambda helper, *args, **kwargs: InterpretedFunction(helper.fn)(
                 *args, **kwargs
             )

@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 
 
-def run_on_three_hosts(cluster, scenario, backend="nccl"):
+def run_on_three_hosts(cluster, scenario, backend="nccl", **options):
     variables = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1"}
     # After a timeout NCCL's watchdog would otherwise wait a minute for a dump.
     variables |= {"TORCH_NCCL_DUMP_ON_TIMEOUT": "0", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100"}
-    return cluster.run(scenario, ranks=3, nodes=3, stand_in=backend == "gloo", env=variables)
+    return cluster.run(scenario, ranks=3, nodes=3, stand_in=backend == "gloo", env=variables, **options)
 
 
 def init_group(rank, backend, timeout_s, **options):

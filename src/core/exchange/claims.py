@@ -94,6 +94,14 @@ class Claims:
             return None
         return self._wait(name, label, before_claim, neighbours)
 
+    def wait_for_listed(self, listed: str, name: str) -> None:
+        """If another node has listed `listed`, give it the grace to offer `name`, which it can do only as it uses it."""
+        if self.client.call(self.listings.find_offer, listed, self._unresponsive | {self._own_node.token}):
+            started = time.monotonic()
+            for now, _, record in self._watch(name, None):
+                if record.state is not State.OPEN or not self._wait_policy.should_wait_for_leader(now - started):
+                    return
+
     def try_acquire(self, name: str) -> Lease | None:
         """Claim an entry that no one has or is building, without first leaving it to rank 0."""
         text, record = self.client.call(self._read, name)

@@ -4,8 +4,10 @@ On a graph-cache hit Inductor writes binaries with no call to the cache manager,
 the graph's metadata with whichever binary is on disk.
 """
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +22,26 @@ from ..context import CompileContext, sharing_context
 from ..triton import group_file
 
 
+class _ThreadState(threading.local):
+    """How the report counts the kernels that this thread takes from a bundle."""
+
+    figure = "cached"
+
+
+_thread = _ThreadState()
+
+
 def install(patches: Patches) -> None:
     patches.apply(patch_table.BUNDLED_KERNELS, _read_and_emit)
+
+
+@contextlib.contextmanager
+def from_a_peer() -> Iterator[None]:
+    _thread.figure = "received"
+    try:
+        yield
+    finally:
+        _thread.figure = "cached"
 
 
 def drop_ir(context: CompileContext, graph: Any) -> None:
@@ -66,7 +86,8 @@ def _add_to_cache(context: CompileContext, kernels: list[Any]) -> set[str]:
     for kernel in kernels:
         if not (files := _verified_files(context, kernel)):
             continue
-        entry = context.cache.add(EntryKey(kernel.kernel_hash, "a kernel of a cached graph", EntryKind.KERNEL), files)
+        key = EntryKey(kernel.kernel_hash, "a kernel of a cached graph", EntryKind.KERNEL)
+        entry = context.cache.add(key, files, _thread.figure)
         if entry.folder.parent == context.cache.root and _launch_files(entry.files) == _launch_files(files):
             matching.add(kernel.kernel_hash)
     return matching

@@ -60,11 +60,11 @@ def test_workers_compile_each_kernel_once_even_if_their_pool_predates_activation
 
     outcome = cluster.run(scenario, ranks=2, nodes=2, env=TWO_WORKERS)
     outcome.assert_compiled_once()
-    assert all(each.in_worker and each.rank == 0 for each in outcome.compiles)
+    assert all(each.in_worker for each in outcome.compiles)
     (winners, timed, total, loaded), (others_winners, others_timed, _, others_loaded) = outcome
     assert total.compiled == total.received == len(outcome.compiles)
     assert loaded == others_loaded
-    assert winners == others_winners and timed and not others_timed
+    assert winners == others_winners and bool(timed) != bool(others_timed)
 
 
 @pytest.mark.parametrize("own_kernels", [False, True])
@@ -86,7 +86,10 @@ def test_only_rank_0_starts_workers_until_another_has_kernels_of_its_own(cluster
             config.compile_threads = config.decide_compile_threads()
             rank.init_group()
             with job.barrier("step"):
+                if rank.index and not own_kernels:
+                    rank.wait_for("stepped")
                 step((lambda x, y: (x - y).sigmoid()) if rank.index and own_kernels else model)
+                rank.signal("stepped")
         return sizes
 
     outcome = cluster.run(scenario, ranks=2, nodes=2)

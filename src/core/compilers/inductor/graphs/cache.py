@@ -5,6 +5,7 @@ key: several, if they have different guards on their shapes.
 """
 
 import contextlib
+import itertools
 import os
 import sys
 import time
@@ -17,9 +18,11 @@ from ....shared_cache import JOB_ONLY, EntryKey, EntryKind, SharedCache
 from ....utils.files import digest_of, read_if_possible
 from ....utils.signals import suppress
 from ...context import CompileContext
+from ...versions import INDUCTOR_VARIABLE
 from ..cache_dir import codecache
 
 _PREFIX = f"{JOB_ONLY}graph-"
+_MAX_LISTED = 1000
 
 
 def is_graph(name: str) -> bool:
@@ -28,6 +31,16 @@ def is_graph(name: str) -> bool:
 
 def entry_key(graph_key: str, label: str, conditions: object) -> EntryKey:
     return EntryKey(f"{_PREFIX}{graph_key}-{digest_of(repr(conditions).encode())[:16]}", label, EntryKind.GRAPH)
+
+
+def listed_name(graph_key: str) -> str:
+    """How a node lists a graph. An entry's name has conditions that are not known when the node joins."""
+    return f"{_PREFIX}{graph_key}"
+
+
+def listed_names() -> list[str]:
+    folders = Path(os.environ.get(INDUCTOR_VARIABLE, os.devnull)).glob("fxgraph/*/*")
+    return [listed_name(folder.name) for folder in itertools.islice(folders, _MAX_LISTED)]
 
 
 def _graph_key(name: str) -> str:

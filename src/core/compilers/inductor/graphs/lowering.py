@@ -12,11 +12,11 @@ from ....exchange.records import State
 from ....shared_cache import JOB_ONLY, Build, EntryKey
 from ....utils.log import log
 from ...context import CompileContext
-from .. import compile_tasks, decisions
+from .. import bundles, compile_tasks, decisions
 from ..sources import identity_of
 from ..watchdog import Watchdog
 from . import backward, key
-from .cache import GraphCache, entry_key
+from .cache import GraphCache, entry_key, listed_name
 
 Found = tuple[Any, dict[str, Any]]  # What Inductor's look-up returns: the graph or `None`, and facts for its logs.
 _MAX_VARIANTS = 16
@@ -102,6 +102,8 @@ class Lowering:
 
     def receive_or_claim(self, claims: Claims, look_up: Callable[[], Found]) -> Found | None:
         """For after a miss. Returns `None` if this rank is to lower the graph."""
+        assert self.graph_key
+        claims.wait_for_listed(listed_name(self.graph_key), self._entry_key(claims, 0).name)
         self._split_tuning(claims)
         for variant in range(_MAX_VARIANTS):  # The job's graph may have guards that this rank's shapes do not meet.
             name, has_waited = self._entry_key(claims, variant), False
@@ -116,7 +118,9 @@ class Lowering:
                 self._hold(outcome)
                 break
             self.before_look_up()
-            if (found := look_up())[0] is not None:
+            with bundles.from_a_peer():
+                found = look_up()
+            if found[0] is not None:
                 self.context.stats.add("graphs_received")
                 return found
             if has_waited:  # To wait again could take longer than lowering does.

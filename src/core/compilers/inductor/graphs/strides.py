@@ -18,7 +18,9 @@ def guess_strides(forward: Any, saved: int) -> list[Any]:
 
 def _padded(node: Any) -> tuple[int, ...] | None:
     inductor = sys.modules["torch._inductor"]
-    value, operator = getattr(node, "meta", {}).get("val"), getattr(node, "target", None)
+    value = getattr(node, "meta", {}).get("val")
+    while (operator := getattr(node, "target", None)) is sys.modules["torch"].ops.aten.permute.default:
+        node = node.args[0]
     if operator not in inductor.lowering.lowerings or operator in inductor.lowering.fallbacks:
         return None
     if (

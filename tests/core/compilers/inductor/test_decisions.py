@@ -1,0 +1,128 @@
+"""Templates, fusions and coordinate descent. Timings are made up, and differ by rank."""
+
+import shutil
+import threading
+from collections import Counter
+
+import pytest
+import torch
+
+import compile_once
+from compile_once.core.compilers.inductor.sources import identity_of
+from rig import inductor
+from rig.stack import TORCH
+
+pytestmark = pytest.mark.skipif(TORCH < (2, 7), reason="this Inductor makes no Triton kernels without a GPU")
+NO_WORKERS = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
+
+
+def model(x, weight):
+    return (x @ weight).sin(), x[:8].cos()
+
+
+def tuning(*, own_devices=False, prepare=lambda rank: None, backward=False, **settings):
+    """Each rank gives its code, its winners, and what it timed."""
+
+    def scenario(rank):
+        inductor.install(rank)
+        with compile_once.activate(**settings):
+            if rank.world > 1:
+                rank.init_group()
+            timed = inductor.install_timers(rank, device_index=rank.index if own_devices else None)
+            programs = inductor.programs()
+            prepare(rank)
+            weight = torch.ones(32, 32, requires_grad=backward)
+            output, _ = torch.compile(model, mode="max-autotune-no-cudagraphs")(torch.ones(32, 32), weight)
+            if backward:
+                output.sum().backward()
+            rank.meet("done")
+        winners = {name: configs for name, configs in inductor.winners().items() if f"def {name}(" in "".join(programs)}
+        return programs, winners, Counter(timed + [name for name, _ in rank.gpu.timed])
+
+    return scenario
+
+
+@pytest.mark.any_stack
+def test_stock_ranks_end_with_different_code(cluster):
+    first, second = cluster.run(tuning(disable=True), ranks=2, nodes=2, env=NO_WORKERS)
+    assert first[:2] != second[:2] and first[2]["template"] == second[2]["template"] > 1
+
+
+def test_ranks_on_different_devices_decide_each_thing_once_and_a_later_job_decides_nothing(cluster):
+    outcome = cluster.run(tuning(own_devices=True), ranks=2, nodes=2, env=NO_WORKERS)
+    (programs, winners, timed), (others_programs, others_winners, others_timed) = outcome
+    assert programs == others_programs and winners == others_winners and winners
+    outcome.assert_compiled_once()
+    choices = [each for each in outcome.compiles if each.name == "triton_mm"]
+    assert (timed + others_timed)["template"] == len(choices) > 1
+    assert TORCH < (2, 10) or (timed + others_timed)["fusion"]  # Before, Inductor times no fusion of CPU tensors.
+    (descended,) = (name for name in winners if "cos" in name)
+    assert 2 < (timed + others_timed)[descended] <= len([each for each in outcome.compiles if each.name == descended])
+    assert not outcome.warnings
+
+    shutil.rmtree(cluster.folder / "node0/inductor")
+    again = cluster.run(tuning(own_devices=True), env=NO_WORKERS)
+    assert again[0] == (programs, winners, {}) and not again.compiles
+
+
+@pytest.mark.any_stack
+def test_a_rank_that_waits_for_a_graph_compiles_its_candidates_and_a_dropped_one_gets_no_note(cluster):
+    def prepare(rank):
+        import compile_log
+
+        def in_last_stage(stage, _, args, kwargs):
+            if "cos" in (name := args[1]["name"]) and threading.current_thread() is not threading.main_thread():
+                rank.signal(f"ahead-{args[1]['hash']}")
+            if name == "triton_mm":
+                rank.meet("choices")  # So neither rank can compile them all by itself.
+                if args[2].num_warps == 1:
+                    raise RuntimeError("Internal Triton PTX codegen error")
+            return stage(*args, **kwargs)
+
+        compile_log.around_last_stage(in_last_stage)
+        inductor.watch_lowerings(lambda _: rank.signal(f"lowers-{rank.index}"))
+
+    outcome = cluster.run(tuning(prepare=prepare), ranks=2, nodes=2, env=NO_WORKERS)
+    assert len(list(cluster.folder.glob("run0/signal-lowers-*"))) == 1
+    assert len(list(cluster.folder.glob("run0/signal-choices-*"))) == 2
+    assert len(list(cluster.folder.glob("run0/signal-ahead-*"))) > 2  # Its two configs, and neighbours of theirs.
+    assert outcome[0][:2] == outcome[1][:2]
+    assert "PTX codegen error" in outcome.output and "Likely cause" not in outcome.output and not outcome.warnings
+
+
+@pytest.mark.any_stack
+@pytest.mark.skipif(TORCH < (2, 11), reason="the backward is lowered early from torch 2.11")
+def test_with_a_key_for_each_device_one_rank_tunes_the_backward_while_the_other_tunes_the_forward(cluster):
+    def prepare(rank):
+        def before(direction):
+            with (rank.run / f"order-{rank.index}").open("a") as order:
+                print(direction, file=order)
+            rank.meet("lowering")
+
+        inductor.watch_lowerings(before)
+
+    outcome = cluster.run(tuning(own_devices=True, backward=True, prepare=prepare), ranks=2, nodes=2, env=NO_WORKERS)
+    orders = sorted(path.read_text().split() for path in cluster.folder.glob("run0/order-*"))
+    assert orders == [["backward", "forward"], ["forward", "backward"]]
+    assert outcome[0][:2] == outcome[1][:2]
+    outcome.assert_compiled_once()
+
+
+def test_the_identity_of_gpu_code_leaves_out_the_device_index_and_nothing_else():
+    from torch._inductor.codegen.cuda.device_op_overrides import CUDADeviceOpOverrides
+    from torch._inductor.runtime.hints import DeviceProperties
+
+    def code(index, multiprocessors=132, size=8):
+        operations, device = CUDADeviceOpOverrides(), torch.device("cuda", index)
+        properties = DeviceProperties("cuda", index, multiprocessors, cc=90)
+        lines = [
+            operations.device_guard(index),
+            operations.set_device(index),
+            f"stream{index} = get_raw_stream({index})",
+        ]
+        return "\n".join(
+            [*lines, f"rand_strided(({size},), device='{device}')", repr(properties), repr(repr(properties))]
+        )
+
+    assert len({identity_of(code(index)) for index in (0, 3, 12)}) == 1
+    assert len({identity_of(each) for each in (code(0), code(0, multiprocessors=114), code(0, size=9))}) == 3
