@@ -29,7 +29,8 @@ test-foundry: $(VENVS)/foundry/.ready
 	$(<D)/bin/python $(PYTEST) -m foundry tests/callbacks/test_foundry.py
 
 test-gpu: $(VENVS)/gpu/.ready
-	$(<D)/bin/python $(PYTEST) -m gpu tests/end_to_end/test_gpu.py tests/end_to_end/test_gpu_autotune.py tests/end_to_end/test_cold_start.py
+	$(<D)/bin/python $(PYTEST) -m gpu tests/end_to_end/test_gpu.py tests/end_to_end/test_gpu_autotune.py \
+		tests/end_to_end/test_cold_start.py tests/end_to_end/test_graphs.py
 
 test-nfs: $(VENVS)/current/.ready
 	PYTHONPATH="tests:$$PYTHONPATH" nice $(<D)/bin/python -m nfs $(ARGS)

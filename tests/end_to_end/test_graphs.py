@@ -5,6 +5,7 @@ On gloo, Inductor's kernels are compiled for the stand-in GPU and run in Triton'
 
 import pytest
 import torch
+import wrapt
 
 import compile_once
 from rig import graph_programs, inductor
@@ -69,3 +70,39 @@ def test_each_graph_is_lowered_once_and_gradients_equal_stocks(cluster, backend)
     assert lowered.pop("tensor_parallel") <= on_stock["tensor_parallel"]  # From torch 2.13 its keys differ by rank.
     assert lowered == GRAPHS
     assert all(on_stock[name] > count for name, count in GRAPHS.items())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("own_keys", [False, True])
+def test_every_kind_of_template_is_tuned_once_on_a_gpu(cluster, own_keys):
+    def scenario(rank):
+        from torch._inductor.select_algorithm import AlgorithmSelectorCache
+        from torch.nn.attention.flex_attention import flex_attention
+
+        def model(images, filters, matrices, bias):
+            heads = torch.nn.functional.conv2d(images, filters).flatten(2).view(2, 2, 64, 16)
+            attended = flex_attention(heads, heads, heads).view(2, 32, 64)
+            return torch.addmm(bias, torch.bmm(attended, matrices).flatten(0, 1), matrices[0]).sin()
+
+        def time(original, _, args, kwargs):
+            timed.append(args[0][-1].name.rstrip("_0123456789"))
+            return original(*args, **kwargs)
+
+        torch.compiler.config.cache_key_tag, timed = str(rank.index * own_keys), []
+        with compile_once.activate(), torch.no_grad():
+            rank.init_group()
+            wrapt.wrap_function_wrapper(AlgorithmSelectorCache, "benchmark_choices", time)
+            programs = inductor.programs()
+            torch.manual_seed(0)
+            shapes = [(2, 16, 10, 10), (32, 16, 3, 3), (2, 64, 64), (64,)]
+            inputs = [torch.randn(shape, device="cuda", dtype=torch.half) / 8 for shape in shapes]
+            output = torch.compile(model, mode="max-autotune-no-cudagraphs")(*inputs)
+            torch.testing.assert_close(output, model(*inputs), atol=0.01, rtol=0.01)
+            rank.meet("done")
+        return programs, output.tolist(), timed
+
+    first, second = outcome = cluster.run(scenario, ranks=2, nodes=2, stand_in=False)
+    outcome.assert_compiled_once()
+    assert first[:2] == second[:2] and not outcome.warnings
+    timed = first[2] + second[2]
+    assert len(timed) == 4 and all(any(kind in name for name in timed) for kind in ("bmm", "_mm", "conv", "flex"))

@@ -16,7 +16,6 @@ from .... import patch_table
 from ....patches import Patches
 from ....utils.log import describe, log
 from ....utils.signals import raise_if_from_signal
-from .strides import guess_strides
 
 
 class GoFirst(BaseException):
@@ -107,6 +106,8 @@ def _compile_forward(
         return original(graph, inputs, subclasses, metadata, saved, *rest)
 
     def lower_backward(strides: Any = None) -> None:
+        from .strides import guess_strides
+
         config = dataclasses.replace(rest[0], force_non_lazy_backward_lowering=True)
         with _lowering_early(is_ahead_of_forward=strides is None):
             strides = strides or guess_strides(graph, saved)

@@ -10,6 +10,7 @@ from typing import Any
 from .... import patch_table, patch_targets
 from ....patches import Patches
 from ....utils.faults import user_code
+from ....utils.log import printable
 from ... import device
 from ...context import CompileContext, current_context, sharing_context
 from .. import bundles
@@ -22,8 +23,10 @@ _PATCHES = (patch_table.GRAPH_COMPILE, patch_table.GRAPH_KEY, patch_table.GRAPH_
 
 
 def install(patches: Patches) -> None:
-    for patch, hook in zip(_PATCHES, (_compile, _prepare_key, _look_up, _save), strict=True):
-        patches.apply(patch, hook)
+    patches.apply(patch_table.GRAPH_COMPILE, _compile)
+    patches.apply(patch_table.GRAPH_KEY, _prepare_key)
+    patches.apply(patch_table.GRAPH_FIND, _look_up)
+    patches.apply(patch_table.GRAPH_SAVE, _save)
     backward.install(patches)
     patches.on_import("torch._inductor.compile_fx", lambda _: _hash_triton_meanwhile(patches))
     if patch_table.version_of("torch") < OLDEST_TORCH:
@@ -90,7 +93,7 @@ def _is_shared(state: Lowering, bypass: str | None) -> bool:
     if not sys.modules["torch._inductor.config"].fx_graph_cache:  # The user has only a remote cache.
         return False
     reason = _why_unsupported(context) or key.why_not_shared()
-    if reason := reason or (bypass is not None and f"torch does not cache them ({bypass})"):
+    if reason := reason or (None if bypass is None else f"torch does not cache them ({printable(bypass)})"):
         state.note_not_shared(reason)
     return not reason
 

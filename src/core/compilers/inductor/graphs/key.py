@@ -46,9 +46,9 @@ def with_donated_buffers(original: Callable[..., Any], graph: Any, inputs: Any, 
 
 def why_not_shared() -> str | None:
     for path, effect in _UNSHARED_SETTINGS.items():
-        value = functools.reduce(
-            lambda owner, name: getattr(owner, name, None), path.split("."), sys.modules["torch._inductor"]
-        )
+        value: Any = sys.modules["torch._inductor"]
+        for name in path.split("."):
+            value = getattr(value, name, None)
         if any(value.values()) if isinstance(value, dict) else value not in (None, False, "none"):
             return f"torch._inductor.{path} {effect}"
     return None

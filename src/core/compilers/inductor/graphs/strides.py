@@ -1,7 +1,9 @@
-"""Guesses the strides of the tensors that a forward graph saves, before it is lowered. They are in the backward's key."""
+"""Guesses the strides of what a forward graph saves, before it is lowered. They are in the backward's key."""
 
 import sys
 from typing import Any
+
+import torch
 
 _EXTERN = ("mm", "addmm", "bmm", "baddbmm", "convolution", "_scaled_mm")
 
@@ -12,23 +14,17 @@ def guess_strides(forward: Any, saved: int) -> list[Any]:
     Inductor pads the long rows of what its own kernels write, such as the shifted labels of a language model.
     """
     outputs = list(forward.graph.find_nodes(op="output")[0].args[0])
-    visible = outputs[: len(outputs) - saved]
-    return [None if node in visible else _padded(node) for node in outputs]
+    kept = outputs[: len(outputs) - saved] if sys.modules["torch._inductor.config"].comprehensive_padding else outputs
+    return [None if node in kept else _padded(node) for node in outputs]
 
 
 def _padded(node: Any) -> tuple[int, ...] | None:
-    inductor = sys.modules["torch._inductor"]
-    value = getattr(node, "meta", {}).get("val")
-    while (operator := getattr(node, "target", None)) is sys.modules["torch"].ops.aten.permute.default:
+    inductor, value = sys.modules["torch._inductor"], node.meta.get("val") if node else None
+    if not isinstance(value, torch.Tensor) or (value.is_cpu and inductor.config.disable_padding_cpu):
+        return None
+    while node.target is torch.ops.aten.permute.default:
         node = node.args[0]
-    if operator not in inductor.lowering.lowerings or operator in inductor.lowering.fallbacks:
-        return None
-    if (
-        getattr(operator, "is_view", True)
-        or operator.overloadpacket.__name__ in _EXTERN
-        or not hasattr(value, "stride")
-    ):
-        return None
-    if not inductor.config.comprehensive_padding or (value.is_cpu and inductor.config.disable_padding_cpu):
+    is_generated = node.target in inductor.lowering.lowerings and node.target not in inductor.lowering.fallbacks
+    if not is_generated or getattr(node.target, "is_view", True) or node.target.overloadpacket.__name__ in _EXTERN:
         return None
     return tuple(map(int, inductor.ir.Layout._pad_strides(value.stride(), value.shape, value.dtype)))

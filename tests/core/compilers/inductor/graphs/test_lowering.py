@@ -93,7 +93,7 @@ def test_a_backward_graph_cached_with_donated_buffers_is_not_used_under_retain_g
             config().bundle_triton_into_fx_graph_cache = library  # Stock needs a GPU to read a bundle.
             try:
                 check_gradients(passes=passes)
-            except AssertionError:
+            except (AssertionError, RuntimeError):  # torch 2.7 notices that a saved tensor was overwritten.
                 rank.signal("wrong")
 
         # With the library the second job has new nodes, and the first one's graphs from the archive.
