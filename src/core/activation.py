@@ -14,6 +14,7 @@ from .compilers.context import CompileContext, reset_context_after_fork, set_con
 from .compilers.inductor import async_compile
 from .compilers.inductor.codecache import CodeCacheHooks
 from .compilers.inductor.graphs import cache as graphs
+from .compilers.inductor.graphs.support import note_if_unsupported
 from .compilers.inductor.recompiles import RecompileMonitor
 from .compilers.install import CompilerHooks
 from .distributed import launcher, process_group
@@ -158,6 +159,8 @@ class Activation:
     def check_graphs(self) -> None:
         with self.faults.guard("reading Dynamo's records", "late graphs are not reported"):
             self._recompiles.check(self.phases, warn=self.membership.rank == 0)
+            if self.context:
+                note_if_unsupported(self.context)
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
@@ -229,6 +232,7 @@ class Activation:
             if self.is_owner:
                 if self.context:
                     self.context.pool.close()
+                    note_if_unsupported(self.context)
                 self._leave(wait_for_peers=not failed)
         finally:
             self._tear_down()

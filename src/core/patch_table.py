@@ -140,36 +140,62 @@ PADDING_DECISION = Patch(
     Target(f"{_PAD_MM}:_should_pad", since=(2, 11)),
 )
 PADDING_LOOKUP = Patch(_PADDING, Target(f"{_PAD_MM}:get_cached_should_pad"))
+# A newer torch may have new settings that put the rank into a graph, so what follows is off until it is checked.
+OLDEST_INDUCTOR, NEWEST_INDUCTOR = (2, 7), (2, 16)
 _TEMPLATES = "shared tuning of templates"
-TEMPLATE_LOOKUP = Patch(_TEMPLATES, Target(f"{_SELECTOR}.lookup", since=(2, 7)))
-TEMPLATE_SELECTION = Patch(_TEMPLATES, Target(f"{_SELECTOR}.__call__", since=(2, 10)))
+TEMPLATE_LOOKUP = Patch(_TEMPLATES, Target(f"{_SELECTOR}.lookup", since=(2, 7), until=NEWEST_INDUCTOR))
+TEMPLATE_SELECTION = Patch(_TEMPLATES, Target(f"{_SELECTOR}.__call__", since=(2, 10), until=NEWEST_INDUCTOR))
 _FUSION = "shared timing of fusions"
-FUSION_TIMING = Patch(_FUSION, Target(f"{_TRITON_CODEGEN}.benchmark_codegened_module", since=(2, 7)))
-FUSION_CODE = Patch(_FUSION, Target(f"{_TRITON_CODEGEN}.generate_kernel_code_from_nodes", since=(2, 7)))
-FUSION_DECISION = Patch(_FUSION, Target("torch._inductor.scheduler:Scheduler.speedup_by_fusion", since=(2, 7)))
+FUSION_TIMING = Patch(
+    _FUSION, Target(f"{_TRITON_CODEGEN}.benchmark_codegened_module", since=(2, 7), until=NEWEST_INDUCTOR)
+)
+FUSION_CODE = Patch(
+    _FUSION, Target(f"{_TRITON_CODEGEN}.generate_kernel_code_from_nodes", since=(2, 7), until=NEWEST_INDUCTOR)
+)
+FUSION_DECISION = Patch(
+    _FUSION, Target("torch._inductor.scheduler:Scheduler.speedup_by_fusion", since=(2, 7), until=NEWEST_INDUCTOR)
+)
 _DESCENT = "shared coordinate descent"
-DESCENT = Patch(_DESCENT, Target(f"{_HEURISTICS}:CachingAutotuner.coordinate_descent_tuning", since=(2, 7)))
+DESCENT = Patch(
+    _DESCENT,
+    Target(f"{_HEURISTICS}:CachingAutotuner.coordinate_descent_tuning", since=(2, 7), until=(2, 8)),
+    Target(f"{_HEURISTICS}:CachingAutotuner._coordinate_descent_tuning", since=(2, 9), until=NEWEST_INDUCTOR),
+)
 DESCENT_SEARCH = Patch(
     _DESCENT,
-    Target("torch._inductor.runtime.coordinate_descent_tuner:CoordescTuner.autotune", since=(2, 7)),
+    Target(
+        "torch._inductor.runtime.coordinate_descent_tuner:CoordescTuner.autotune", since=(2, 7), until=NEWEST_INDUCTOR
+    ),
     is_temporary=True,
 )
 _QUEUE = "compiling of a graph's kernels on other ranks"
-KERNEL_DEFINITION = Patch(_QUEUE, Target(f"{_TRITON_CODEGEN}.define_kernel", since=(2, 7)))
-KERNEL_LOAD = Patch(_QUEUE, Target(f"{_ASYNC_COMPILE}:AsyncCompile.triton", since=(2, 7)))
+KERNEL_DEFINITION = Patch(_QUEUE, Target(f"{_TRITON_CODEGEN}.define_kernel", since=(2, 7), until=NEWEST_INDUCTOR))
+KERNEL_LOAD = Patch(_QUEUE, Target(f"{_ASYNC_COMPILE}:AsyncCompile.triton", since=(2, 7), until=NEWEST_INDUCTOR))
 _SHARED_GRAPHS = "sharing of graphs"
-GRAPH_COMPILE = Patch(_SHARED_GRAPHS, Target("torch._inductor.compile_fx:_compile_fx_inner", since=(2, 7)))
-GRAPH_KEY = Patch(_SHARED_GRAPHS, Target(f"{_CODECACHE}:FxGraphCache.prepare_key", since=(2, 7)))
-GRAPH_FIND = Patch(_SHARED_GRAPHS, Target(f"{_CODECACHE}:FxGraphCache._lookup_graph", since=(2, 7)))
-GRAPH_SAVE = Patch(_SHARED_GRAPHS, Target(f"{_CODECACHE}:FxGraphCache._save_graph", since=(2, 7)))
-BUNDLING = Patch(_SHARED_GRAPHS, Target("torch._inductor.triton_bundler:TritonBundler.put", since=(2, 7)))
+GRAPH_COMPILE = Patch(
+    _SHARED_GRAPHS, Target("torch._inductor.compile_fx:_compile_fx_inner", since=(2, 7), until=NEWEST_INDUCTOR)
+)
+GRAPH_KEY = Patch(_SHARED_GRAPHS, Target(f"{_CODECACHE}:FxGraphCache.prepare_key", since=(2, 7), until=NEWEST_INDUCTOR))
+GRAPH_FIND = Patch(
+    _SHARED_GRAPHS, Target(f"{_CODECACHE}:FxGraphCache._lookup_graph", since=(2, 7), until=NEWEST_INDUCTOR)
+)
+GRAPH_SAVE = Patch(
+    _SHARED_GRAPHS, Target(f"{_CODECACHE}:FxGraphCache._save_graph", since=(2, 7), until=NEWEST_INDUCTOR)
+)
+BUNDLING = Patch(
+    _SHARED_GRAPHS, Target("torch._inductor.triton_bundler:TritonBundler.put", since=(2, 7), until=NEWEST_INDUCTOR)
+)
 DONATED_BUFFERS = Patch(
     "key that covers a backward graph's donated buffers", Target(f"{_CODECACHE}:compiled_fx_graph_hash", since=(2, 6))
 )
 _BACKWARD = "lowering of the backward graph beside the forward"
-AUTOGRAD_COMPILE = Patch(_BACKWARD, Target(f"{_GRAPH_COMPILE}:aot_stage2_autograd", since=(2, 11)))
-PARTITION = Patch(_BACKWARD, Target(f"{_GRAPH_COMPILE}:_aot_stage2a_partition", since=(2, 11)))
-FORWARD_COMPILE = Patch(_BACKWARD, Target(f"{_GRAPH_COMPILE}:_aot_stage2b_fw_compile", since=(2, 11)))
+AUTOGRAD_COMPILE = Patch(
+    _BACKWARD, Target(f"{_GRAPH_COMPILE}:aot_stage2_autograd", since=(2, 11), until=NEWEST_INDUCTOR)
+)
+PARTITION = Patch(_BACKWARD, Target(f"{_GRAPH_COMPILE}:_aot_stage2a_partition", since=(2, 11), until=NEWEST_INDUCTOR))
+FORWARD_COMPILE = Patch(
+    _BACKWARD, Target(f"{_GRAPH_COMPILE}:_aot_stage2b_fw_compile", since=(2, 11), until=NEWEST_INDUCTOR)
+)
 BUNDLED_KERNELS = Patch(
     "check of a cached graph's kernels",
     Target("torch._inductor.triton_bundler:TritonBundler.read_and_emit", since=(2, 6)),

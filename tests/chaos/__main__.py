@@ -47,10 +47,11 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m chaos", description=__doc__)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--schedules", type=int, default=1000)
+    parser.add_argument("--every", type=int, default=1, help="the step between seeds; with 10 from 9, all have graphs")
     parser.add_argument("--no-points", action="store_true", help="leave out the second part")
     parser.add_argument("--jobs", type=int, default=3, help="schedules at a time")
     arguments = parser.parse_args()
-    seeds = range(arguments.first, arguments.first + arguments.schedules)
+    seeds = range(arguments.first, arguments.first + arguments.schedules * arguments.every, arguments.every)
     faults = (
         [] if arguments.no_points else list(itertools.product(["owner", "waiter", schedule.STORE], ["KILL", "STOP"]))
     )

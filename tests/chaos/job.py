@@ -13,17 +13,19 @@ import signal
 import sys
 import threading
 import traceback
+from unittest import mock
 
 import pytest
+import torch
 import triton
 from torch.distributed import TCPStore
 
 import compile_once
-from rig import kernels
+from rig import inductor, kernels
 from rig.damage import DAMAGE, damage
 from rig.ranks import Cluster
 
-from .schedule import BLOCKS, BROKEN, STORE, TAGS, TUNED
+from .schedule import BLOCKS, BROKEN, GRAPH, STORE, TAGS, TUNED
 
 HANG_S = 90
 
@@ -36,16 +38,16 @@ class Reference:
         (folder / "reference").mkdir()
         cluster = Cluster(folder / "reference", libcuda)
 
-        def everything(arch, **settings):
+        def everything(arch, *more, **settings):
             def scenario(rank):
                 rank.gpu.arch, rank.gpu.real_launchers = arch, not settings.get("disable")
                 with compile_once.activate(**settings):
-                    return {work: _do(rank, work)[0] for work in [*TAGS, TUNED]}
+                    return {work: _do(rank, work)[0] for work in [*TAGS, TUNED, *more]}
 
             return scenario
 
         self.binaries = {arch: cluster.run(everything(arch, disable=True))[0] for arch in (80, 90)}
-        cluster.run(everything(90, cache_dir=folder / "warm-node", archive=folder / "warm-archive"))
+        cluster.run(everything(90, GRAPH, cache_dir=folder / "warm-node", archive=folder / "warm-archive"))
 
 
 def run(schedule, reference, name):
@@ -63,6 +65,7 @@ def run(schedule, reference, name):
         _check(schedule, reference, outcome)
         return {
             "halts": len(list(folder.glob("run0/signal-halted-*"))),
+            "graphs": int(any(GRAPH in work for work in schedule.work)),
             "compiles": len(outcome.compiles),
             "damage found": sum(result[1] for result in outcome if result),
             "warnings": len(outcome.warnings),
@@ -87,6 +90,8 @@ def _check(schedule, reference, outcome):
     for rank, result in enumerate(outcome.values[: len(schedule.work)]):
         assert result or rank in schedule.victims
         for work, (loaded, winner) in (result[0] if result else {}).items():
+            if work == GRAPH:  # The rank has checked its gradients.
+                continue
             stocks = reference.binaries[80 if schedule.unlike.get(rank) == "gpu" else 90].get(work, set())
             assert loaded <= stocks and bool(loaded) == (work != BROKEN), f"rank {rank} loaded other bytes for {work}"
             if winner and rank not in schedule.unlike:
@@ -100,12 +105,23 @@ def _do(rank, work):
     winner = None
     if work == TUNED:
         winner = kernels.launch_tuned(kernels.tuned(kernels.configs(BLOCKS)))
+    elif work == GRAPH:
+        _check_compiled_gradients(rank)
     elif work == BROKEN:
         with pytest.raises(triton.CompilationError):
             kernels.launch(-1)
     else:
         kernels.launch(work)
     return set(rank.gpu.loaded), winner
+
+
+def _check_compiled_gradients(rank):
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    inductor.install(rank)
+    model, inputs = lambda x, weight: (x @ weight).sin(), [torch.rand(8, 8, requires_grad=True) for _ in range(2)]
+    with mock.patch.multiple(rank.gpu, computes=True, real_launchers=False):
+        found, expected = (torch.autograd.grad(each(*inputs).sum(), inputs) for each in (torch.compile(model), model))
+    torch.testing.assert_close(found, expected)
 
 
 def _rank(rank, schedule):

@@ -1,13 +1,13 @@
 """What one job is, and what goes wrong in it. A seed decides all but the timing."""
 
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rig.damage import DAMAGE
 
 TAGS = range(4)
 BLOCKS = (64, 128)
-TUNED, BROKEN = "tuned", "broken"
+TUNED, BROKEN, GRAPH = "tuned", "broken", "graph"
 STORE = "store"
 
 
@@ -24,7 +24,7 @@ class Halt:
 @dataclass(frozen=True)
 class Schedule:
     seed: int
-    work: list  # For each rank: tags, TUNED and BROKEN.
+    work: list  # For each rank: tags, TUNED, BROKEN and GRAPH.
     nodes: list
     rank_0_hosts: bool = False
     warm: list = field(default_factory=list)
@@ -47,6 +47,16 @@ class Schedule:
 
 
 def draw(seed):
+    """Every tenth job first trains a compiled model, except on nodes whose disk would fail Inductor itself."""
+    plan = _draw_kernels(seed)
+    if seed % 10 != 9:
+        return plan
+    failing = {plan.nodes[rank] for rank in [*plan.disk_errors, plan.wiped] if rank is not None}
+    work = [[GRAPH] * (node not in failing) + own for node, own in zip(plan.nodes, plan.work, strict=True)]
+    return replace(plan, work=work, halts=[replace(halt, at=halt.at * 3) for halt in plan.halts])
+
+
+def _draw_kernels(seed):
     dice = random.Random(seed)
     ranks = range(dice.randint(2, 5))
     sometimes = lambda chance: dice.random() < chance

@@ -20,7 +20,7 @@ def reference(libcuda):
 
 def test_jobs_under_random_faults_end_with_the_right_binaries(reference):
     results = [job.run(schedule.draw(seed), reference, f"seed{seed}") for seed in range(12)]
-    assert all(any(result[figure] for result in results) for figure in ("halts", "compiles", "damage found"))
+    assert all(any(result[figure] for result in results) for figure in ("halts", "graphs", "compiles", "damage found"))
 
 
 def test_a_wrong_binary_would_be_noticed(reference, monkeypatch):

@@ -3,6 +3,9 @@
 On gloo, Inductor's kernels are compiled for the stand-in GPU and run in Triton's interpreter. NCCL needs one GPU.
 """
 
+import os
+import time
+
 import pytest
 import torch
 import wrapt
@@ -31,8 +34,6 @@ GRAPHS = {
 
 def training(backend, *, library):
     def scenario(rank):
-        import os
-
         os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
         if backend == "gloo":
             inductor.install(rank)
@@ -48,6 +49,7 @@ def training(backend, *, library):
                 torch._dynamo.reset()
                 lowered.clear()
                 results[program.__name__] = [each.tolist() for each in program()], len(lowered)
+                print(program.__name__, lowered, time.strftime("%X"), flush=True)
                 rank.meet(program.__name__)
             assert not job.report().total.fallbacks
         return results, torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
@@ -80,21 +82,23 @@ def test_every_kind_of_template_is_tuned_once_on_a_gpu(cluster, own_keys):
         from torch.nn.attention.flex_attention import flex_attention
 
         def model(images, filters, matrices, bias):
-            heads = torch.nn.functional.conv2d(images, filters).flatten(2).view(2, 2, 64, 16)
-            attended = flex_attention(heads, heads, heads).view(2, 32, 64)
+            heads = torch.nn.functional.conv2d(images, filters).reshape(2, 2, 256, 16)
+            attended = flex_attention(heads, heads, heads).reshape(2, 128, 64)
             return torch.addmm(bias, torch.bmm(attended, matrices).flatten(0, 1), matrices[0]).sin()
 
-        def time(original, _, args, kwargs):
+        def benchmark(original, _, args, kwargs):
             timed.append(args[0][-1].name.rstrip("_0123456789"))
             return original(*args, **kwargs)
 
-        torch.compiler.config.cache_key_tag, timed = str(rank.index * own_keys), []
+        timed = []
+        if own_keys:
+            inductor.use_own_keys(rank.index)
         with compile_once.activate(), torch.no_grad():
             rank.init_group()
-            wrapt.wrap_function_wrapper(AlgorithmSelectorCache, "benchmark_choices", time)
+            wrapt.wrap_function_wrapper(AlgorithmSelectorCache, "benchmark_choices", benchmark)
             programs = inductor.programs()
             torch.manual_seed(0)
-            shapes = [(2, 16, 10, 10), (32, 16, 3, 3), (2, 64, 64), (64,)]
+            shapes = [(2, 16, 18, 18), (32, 16, 3, 3), (2, 64, 64), (64,)]
             inputs = [torch.randn(shape, device="cuda", dtype=torch.half) / 8 for shape in shapes]
             output = torch.compile(model, mode="max-autotune-no-cudagraphs")(*inputs)
             torch.testing.assert_close(output, model(*inputs), atol=0.01, rtol=0.01)

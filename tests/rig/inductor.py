@@ -62,8 +62,14 @@ def install_timers(rank, device_index=None):
         hints.DeviceProperties.__repr__ = lambda self: text(self._replace(index=device_index))
         torch._dynamo.device_interface.DeviceGuard.__enter__ = lambda _: None
         torch._dynamo.device_interface.DeviceGuard.__exit__ = lambda *_: False
-        torch.compiler.config.cache_key_tag = str(device_index)
+        use_own_keys(device_index)
     return timed
+
+
+def use_own_keys(number):
+    import torch
+
+    torch.compiler.config.cache_key_tag = str(number)
 
 
 def watch_lowerings(before=lambda direction: None):

@@ -20,6 +20,14 @@ _BY_FILE = {
         "test_workers_compile_each_kernel_once_even_if_their_pool_predates_activation",
         "test_one_rank_times_the_padding_of_a_matrix_product_for_all",
     ],
+    "core/compilers/inductor/test_decisions.py": [
+        "test_ranks_on_different_devices_decide_each_thing_once_and_a_later_job_decides_nothing"
+    ],
+    "core/compilers/inductor/graphs/test_lowering.py": [
+        "test_a_backward_graph_cached_with_donated_buffers_is_not_used_under_retain_graph[True]",
+        "test_a_waiting_rank_lowers_the_backward_while_the_forward_is_lowered_and_guesses_its_padding",
+        "test_a_warm_node_serves_a_cold_one_and_a_deleted_folder_is_a_cold_start",
+    ],
     "core/compilers/inductor/test_async_compile.py": [],
     "core/compilers/autotune/test_stored_winners.py": [
         "test_a_stored_winner_that_no_longer_fits_is_replaced_by_an_agreed_one"

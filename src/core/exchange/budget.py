@@ -49,7 +49,7 @@ class StoreBudget:
         self._small = _Queue("small", max(eighth, 2 * SMALL_BYTES), _evict_payload)
         self.task_bytes = eighth // 4  # For the `TaskBoard`, which evicts by itself.
         self._large = _Queue("large", 6 * eighth - self.task_bytes, _evict_payload)
-        self.largest_payload = max(SMALL_BYTES, self._large.capacity // 2)
+        self.largest_payload = max(SMALL_BYTES, 3 * eighth)
 
     def add_record(self, store: StoreConnection, key: str) -> None:
         self._records.push(store, _RECORD_BYTES, key)

@@ -20,6 +20,7 @@ from ..pool.queue import Priority
 from . import autotune, compile_tasks, decisions
 
 Timer = Callable[[Any], float]  # Inductor's: it compiles a config, makes its launcher and times that.
+_NEVER_DESCEND = ("TEMPLATE", "USER_AUTOTUNE")
 
 
 def install(patches: Patches) -> None:
@@ -27,6 +28,8 @@ def install(patches: Patches) -> None:
 
 
 def _descend(original: Callable[..., Any], tuner: Any, launcher: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if tuner.heuristic_type.name in _NEVER_DESCEND:  # Before torch 2.9 these get here on every launch.
+        return original(tuner, launcher, *args, **kwargs)
     with Patches() as patches:
         if context := sharing_context():
             with context.faults.guard("sharing a coordinate descent", "this rank descends for itself"):

@@ -90,7 +90,8 @@ def _is_shared(choices: Sequence[Any]) -> bool:
         return False
     if patch_table.version_of("torch") < (2, 9) and not (config.max_autotune or config.max_autotune_gemm):
         return False  # Nothing is timed.
-    return any(_is_triton(choice) or choice.layout.device.type != "cpu" for choice in choices)
+    on_gpu = any(choice.layout and choice.layout.device.type != "cpu" for choice in choices)
+    return on_gpu or any(map(_is_triton, choices))
 
 
 def _is_triton(choice: Any) -> bool:

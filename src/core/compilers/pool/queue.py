@@ -9,6 +9,7 @@ import functools
 import math
 import threading
 import time
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -208,7 +209,7 @@ class CompileQueue:
             if runner.in_worker:
                 runner.in_worker(task).add_done_callback(lambda _: self._end_task(batch))
             else:
-                self._pool.submit({f"{batch.name}-{taken}": functools.partial(self._run, batch, runner, task)}, threads)
+                self._pool.submit({uuid.uuid4().hex: functools.partial(self._run, batch, runner, task)}, threads)
         except RuntimeError:  # The workers have been stopped, or Python is shutting down.
             self._end_task(batch)
 

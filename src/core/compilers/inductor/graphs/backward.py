@@ -31,8 +31,8 @@ class _Pair:
     """A forward and a backward graph that AOTAutograd is compiling."""
 
     compiler: tuple[Any, ...]  # From torch 2.13 the backward's compiler is an argument. Before, it is in the config.
-    graph: Any = None
-    can_go_first: bool = False
+    graph: Any = None  # The backward.
+    forward: Any = None  # Set during the first attempt at it.
     is_wanted_next: Callable[[], bool] = bool
 
 
@@ -63,7 +63,9 @@ def is_ahead_of_forward() -> bool:
 
 def can_go_first() -> bool:
     """Whether the graph that is being looked up is a forward, whose backward may be lowered now."""
-    return bool(_thread.pair and _thread.pair.can_go_first and _is_driven_by_inductor())
+    if not (pair := _thread.pair) or pair.forward is None or sys.modules["torch._dynamo.config"].compiled_autograd:
+        return False
+    return _is_driven_by_inductor() and _is_static(pair.forward, pair.graph)
 
 
 def lower_after_forward_if(is_wanted: Callable[[], bool]) -> None:
@@ -102,7 +104,7 @@ def _compile_forward(
     original: Callable[..., Any], graph: Any, inputs: list[Any], subclasses: Any, metadata: Any, saved: int, *rest: Any
 ) -> Any:
     pair, given = _thread.pair, list(inputs)
-    if not pair or pair.graph is None or not _is_static(graph, pair.graph):
+    if not pair or pair.graph is None:
         return original(graph, inputs, subclasses, metadata, saved, *rest)
 
     def lower_backward(strides: Any = None) -> None:
@@ -115,16 +117,16 @@ def _compile_forward(
             compile_it(pair.graph, subclasses, metadata, strides, 0, config, *pair.compiler)
 
     try:
-        pair.can_go_first = True
+        pair.forward = graph
         strides, compiled = original(graph, inputs, subclasses, metadata, saved, *rest)
     except GoFirst:
         pass
     else:
-        pair.can_go_first = False
+        pair.forward = None
         if pair.is_wanted_next():
             lower_backward(strides)
         return strides, compiled
-    pair.can_go_first = False
+    pair.forward = None
     lower_backward()
     inputs[:] = given  # AOTAutograd appends the states of random generators.
     return original(graph, inputs, subclasses, metadata, saved, *rest)

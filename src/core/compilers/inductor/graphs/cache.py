@@ -64,7 +64,9 @@ class GraphFolder(NodeCache):
     def read(self, name: str) -> Entry | None:
         found = {path.name: read_if_possible(path) for path in self._files(_graph_key(name))}
         intact = {file: data for file, data in found.items() if data and codecache().sha256_hash(data) == file}
-        return Entry(self.root, intact, time.time()) if intact else None
+        # One file and a few bytes are left for the entry's cost.
+        fits = len(intact) < entry_format.MAX_FILES and sum(map(len, intact.values())) < entry_format.MAX_BYTES - 16
+        return Entry(self.root, intact, time.time()) if intact and fits else None
 
     def install(self, name: str, files: Files, *, replace: bool = False) -> Entry:
         present = {path.name for path in self._files(_graph_key(name))}

@@ -4,7 +4,6 @@ import copy
 import sys
 import threading
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 from .... import patch_table, patch_targets
@@ -12,12 +11,11 @@ from ....patches import Patches
 from ....utils.faults import user_code
 from ....utils.log import printable
 from ... import device
-from ...context import CompileContext, current_context, sharing_context
+from ...context import sharing_context
 from .. import bundles
 from . import backward, key, lowering
 from .lowering import Found, Lowering
 
-OLDEST_TORCH, NEWEST_TORCH = (2, 7), (2, 16)
 _ALONE = "this rank lowers it for itself"
 _PATCHES = (patch_table.GRAPH_COMPILE, patch_table.GRAPH_KEY, patch_table.GRAPH_FIND, patch_table.GRAPH_SAVE)
 
@@ -29,8 +27,6 @@ def install(patches: Patches) -> None:
     patches.apply(patch_table.GRAPH_SAVE, _save)
     backward.install(patches)
     patches.on_import("torch._inductor.compile_fx", lambda _: _hash_triton_meanwhile(patches))
-    if patch_table.version_of("torch") < OLDEST_TORCH:
-        patches.on_import("torch._inductor.compile_fx", _note_old_torch)
 
 
 def _hash_triton_meanwhile(patches: Patches) -> None:
@@ -40,11 +36,6 @@ def _hash_triton_meanwhile(patches: Patches) -> None:
         thread = threading.Thread(target=triton_key, name="compile-once-triton-key", daemon=True)
         thread.start()
         patches.on_undo(thread.join)
-
-
-def _note_old_torch(_: ModuleType) -> None:
-    if (context := current_context()) and context.settings.share_graphs and context.membership.claims():
-        _why_unsupported(context)
 
 
 def _compile(original: Callable[..., Any], graph: Any, inputs: Any, /, *args: Any, **options: Any) -> Any:
@@ -92,24 +83,16 @@ def _is_shared(state: Lowering, bypass: str | None) -> bool:
         return False
     if not sys.modules["torch._inductor.config"].fx_graph_cache:  # The user has only a remote cache.
         return False
-    reason = _why_unsupported(context) or key.why_not_shared()
+    reason = _why_incomplete() or key.why_not_shared()
     if reason := reason or (None if bypass is None else f"torch does not cache them ({printable(bypass)})"):
         state.note_not_shared(reason)
     return not reason
 
 
-def _why_unsupported(context: CompileContext) -> str | None:
-    """A newer torch may have new settings that put the rank into a graph."""
-    if OLDEST_TORCH <= patch_table.version_of("torch") <= NEWEST_TORCH:
-        targets = [target for patch in _PATCHES for target in patch.targets]
-        if all(patch_targets.owner_of(target, sys.modules[target.module]) for target in targets):
-            return None
-        return "this build of torch lacks a function that sharing them needs"
-    bounds = "{}.{} to {}.{}".format(*OLDEST_TORCH, *NEWEST_TORCH)
-    reason = f"that is done on torch {bounds}, and this is {sys.modules['torch'].__version__}"
-    if context.membership.rank == 0:
-        context.faults.warn_once("graphs", f"graphs are not shared, as {reason}. share_graphs=False silences this.")
-    return reason
+def _why_incomplete() -> str | None:
+    targets = [target for patch in _PATCHES for target in patch.targets]
+    is_complete = all(patch_targets.owner_of(target, sys.modules[target.module]) for target in targets)
+    return None if is_complete else "this build of torch lacks a function that sharing them needs"
 
 
 def _look_up(original: Callable[..., Found], graph_key: str, inputs: Any, *args: Any, **kwargs: Any) -> Found:

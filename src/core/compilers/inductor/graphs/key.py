@@ -32,13 +32,13 @@ _UNSHARED_SETTINGS = {
 }
 
 
-def with_donated_buffers(original: Callable[..., Any], graph: Any, inputs: Any, options: Any, *args: Any) -> Any:
+def with_donated_buffers(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """A backward graph may overwrite the saved tensors that were donated to it, which under `retain_graph` are none.
 
     The key changes even if there are none, since a graph under torch's own key may have any.
     """
-    key, lines = original(graph, inputs, options, *args)
-    if not options.get("is_backward"):
+    key, lines = original(*args, **kwargs)
+    if not (args[2] if len(args) > 2 else kwargs["fx_kwargs"]).get("is_backward"):
         return key, lines
     line = f"donated buffers: {sorted(sys.modules['torch._inductor.utils'].get_donated_idxs() or ())}"
     return key[0] + codecache().sha256_hash(f"{key} {line}".encode()), [*lines, line]
@@ -61,10 +61,14 @@ def conditions(inputs: Sequence[Any]) -> tuple[object, ...]:
     from ... import device
     from ...autotune.conditions import of_environment
 
-    has_gpu = device.is_cuda() or sys.modules["torch._inductor.config"].cpu_backend == "triton"
+    gpu: object = None
+    if device.is_cuda():  # Triton's driver is not asked, since a graph that has no kernel does not need it to work.
+        gpu = (properties := torch.cuda.get_device_properties(None)).name, properties.multi_processor_count
+    elif sys.modules["torch._inductor.config"].cpu_backend == "triton":
+        gpu = device.model()
     on_cpu = any(isinstance(each, torch.Tensor) and each.is_cpu and each.dim() for each in inputs)
     processor = (_processor_flags(), torch.get_num_threads()) if on_cpu else None
-    return has_gpu and device.model(), torch.backends.cpu.get_cpu_capability(), processor, of_environment()
+    return gpu, torch.backends.cpu.get_cpu_capability(), processor, of_environment()
 
 
 @functools.cache

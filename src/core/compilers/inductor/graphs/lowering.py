@@ -77,7 +77,7 @@ class Lowering:
             raise
         finally:
             _thread.lowering = outer
-            self.end_claim(RuntimeError("Inductor did not save the graph"))
+            self.end_claim(RuntimeError("Inductor did not save the graph, or it is too large to send"))
 
     def begin_lowering(self) -> None:
         """No cache has the graph, so this rank generates its code."""
@@ -88,7 +88,7 @@ class Lowering:
         if reason not in self.context.not_shared:
             self.context.not_shared.append(reason)
             if self.context.membership.rank == 0:
-                log.info("every rank lowers its graphs for itself, as %s", reason)
+                log.info("graphs are not shared, as %s", reason)
 
     def before_look_up(self) -> None:
         assert self.graph_key
@@ -96,14 +96,17 @@ class Lowering:
 
     def claim_early(self, claims: Claims) -> None:
         """Leaves the early lowering, unless no one has the graph or is lowering it."""
-        if not (build := self._cache.try_claim(self._entry_key(claims, 0))):
+        assert self.graph_key
+        is_listed = claims.is_listed(listed_name(self.graph_key))
+        if is_listed or not (build := self._cache.try_claim(self._entry_key(claims, 0))):
             raise backward.Done
         self._hold(build)
 
     def receive_or_claim(self, claims: Claims, look_up: Callable[[], Found]) -> Found | None:
         """For after a miss. Returns `None` if this rank is to lower the graph."""
         assert self.graph_key
-        claims.wait_for_listed(listed_name(self.graph_key), self._entry_key(claims, 0).name)
+        if claims.is_listed(listed_name(self.graph_key)):
+            claims.wait_for_offer(self._entry_key(claims, 0).name)
         self._split_tuning(claims)
         for variant in range(_MAX_VARIANTS):  # The job's graph may have guards that this rank's shapes do not meet.
             name, has_waited = self._entry_key(claims, variant), False

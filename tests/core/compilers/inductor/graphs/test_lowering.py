@@ -6,6 +6,7 @@ import shutil
 import signal
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -252,20 +253,42 @@ def test_every_setting_that_stops_sharing_is_one_that_a_torch_has(cluster):
 
 
 @pytest.mark.any_stack
-@pytest.mark.parametrize("why", ["share_graphs=False", "a newer torch"])
-def test_sharing_is_switched_off(cluster, why):
-    def work(rank):
-        from compile_once.core.compilers.inductor.graphs import hooks
+@pytest.mark.parametrize("is_newer", [False, True], ids=["share_graphs=False", "a newer torch"])
+def test_sharing_is_switched_off(cluster, is_newer):
+    def scenario(rank):
+        from compile_once.core import patch_table
 
-        hooks.NEWEST_TORCH = (2, 6)
+        if is_newer:
+            real = patch_table.version_of
+            patch_table.version_of = lambda package: (2, 99) if package == "torch" else real(package)
+        return job_of(lambda _: check_output(), share_graphs=is_newer)(rank)
+
+    outcome = cluster.run(scenario, ranks=2, nodes=2, env=NO_WORKERS)
+    assert [lowered for lowered, _ in outcome] == [["forward"]] * 2
+    assert ["graphs are not shared, as that is done on torch 2.7" in line for line in outcome.warnings] == [
+        True
+    ] * is_newer
+    outcome.assert_compiled_once()
+
+
+@pytest.mark.any_stack
+def test_after_a_graph_that_is_too_large_to_send_the_others_lower_it_side_by_side(cluster):
+    def before(rank, direction):
+        if rank.index == 1:
+            wait_for_a_waiter(rank)
+        else:
+            rank.signal(f"lowering-{rank.index}")
+            rank.wait_for(f"lowering-{2 - rank.index}")
+
+    def work(rank):
+        from compile_once.core.cache import entry
+        from compile_once.core.compilers.inductor.graphs import cache
+
+        cache.entry_format = SimpleNamespace(**vars(entry) | {"MAX_BYTES": 100})
         check_output()
 
-    outcome = cluster.run(job_of(work, share_graphs=why == "a newer torch"), ranks=2, nodes=2, env=NO_WORKERS)
-    assert [lowered for lowered, _ in outcome] == [["forward"]] * 2
-    assert ["on torch 2.7 to 2.6, and this is" in line for line in outcome.warnings] == [True] * (
-        why == "a newer torch"
-    )
-    outcome.assert_compiled_once()
+    outcome = cluster.run(job_of(after_rank_1_has_claimed(work), before), ranks=3, nodes=3, env=NO_WORKERS)
+    assert [lowered for lowered, _ in outcome] == [["forward"]] * 3 and not outcome.warnings
 
 
 def test_a_warm_node_serves_a_cold_one_and_a_deleted_folder_is_a_cold_start(cluster):

@@ -1,0 +1,24 @@
+"""Says so when the installed torch is one on which graphs are not shared."""
+
+import sys
+
+from .... import patch_table
+from ....patch_table import NEWEST_INDUCTOR, OLDEST_INDUCTOR
+from ...context import CompileContext
+
+
+def note_if_unsupported(context: CompileContext) -> None:
+    """Call this after steps and at the end, since on such a torch no hook sees a graph."""
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    if not (counters.get("inductor") and context.settings.share_graphs) or context.not_shared:
+        return
+    if OLDEST_INDUCTOR <= patch_table.version_of("torch") <= NEWEST_INDUCTOR or not context.membership.claims():
+        return
+    known = "{}.{} to {}.{}".format(*OLDEST_INDUCTOR, *NEWEST_INDUCTOR)
+    context.not_shared.append(
+        reason := f"that is done on torch {known}, and this is {sys.modules['torch'].__version__}"
+    )
+    if context.membership.rank == 0:
+        context.faults.warn_once(
+            "graphs", f"graphs are not shared, as {reason}. Set share_graphs=False to accept that."
+        )
