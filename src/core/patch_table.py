@@ -171,6 +171,9 @@ DESCENT_SEARCH = Patch(
 _QUEUE = "compiling of a graph's kernels on other ranks"
 KERNEL_DEFINITION = Patch(_QUEUE, Target(f"{_TRITON_CODEGEN}.define_kernel", since=(2, 7), until=NEWEST_INDUCTOR))
 KERNEL_LOAD = Patch(_QUEUE, Target(f"{_ASYNC_COMPILE}:AsyncCompile.triton", since=(2, 7), until=NEWEST_INDUCTOR))
+STATIC_LOAD = Patch(
+    _QUEUE, Target(f"{_HEURISTICS}:StaticTritonCompileResult.make_launcher", since=(2, 8), until=NEWEST_INDUCTOR)
+)
 _SHARED_GRAPHS = "sharing of graphs"
 GRAPH_COMPILE = Patch(
     _SHARED_GRAPHS, Target("torch._inductor.compile_fx:_compile_fx_inner", since=(2, 7), until=NEWEST_INDUCTOR)

@@ -3,11 +3,14 @@
 On gloo, Inductor's kernels are compiled for the stand-in GPU and run in Triton's interpreter. NCCL needs one GPU.
 """
 
+import itertools
 import os
+import threading
 import time
 
 import pytest
 import torch
+import torch.distributed as dist
 import wrapt
 
 import compile_once
@@ -70,8 +73,30 @@ def test_each_graph_is_lowered_once_and_gradients_equal_stocks(cluster, backend)
         assert backend == "gloo" or cudagraph_skips == expected_skips == 0
     lowered, on_stock = ({name: sum(rank[0][name][1] for rank in job) for name in job[0][0]} for job in (ours, stock))
     assert lowered.pop("tensor_parallel") <= on_stock["tensor_parallel"]  # From torch 2.13 its keys differ by rank.
+    if backend == "nccl":  # A stage that has a receive pending lowers for itself.
+        assert GRAPHS["pipeline"] <= lowered["pipeline"] <= on_stock["pipeline"]
+        lowered["pipeline"] = GRAPHS["pipeline"]
     assert lowered == GRAPHS
     assert all(on_stock[name] > count for name, count in GRAPHS.items())
+
+
+@pytest.mark.gpu
+def test_a_rank_with_a_receive_pending_does_not_make_its_sender_wait_for_a_graph(cluster):
+    def scenario(rank):
+        with compile_once.activate(wait_timeout_s=30):
+            x = torch.ones(64, device=init_group(rank, "nccl", 300))
+            inductor.watch_lowerings(lambda _: rank.signal("lowering"))
+            if rank.index < 2:  # NCCL blocks in the first exchange between two ranks.
+                dist.recv(x, 0) if rank.index else dist.send(x, 1)
+            pending = dist.irecv(torch.empty_like(x), 0) if rank.index == 1 else rank.wait_for("lowering")
+            output = torch.compile(lambda x: x.sin() + 1)(x)
+            if rank.index < 2:
+                pending.wait() if rank.index else dist.send(output, 1)
+            torch.testing.assert_close(output, x.sin() + 1)
+            rank.meet("done")
+
+    outcome = run_on_three_hosts(cluster, scenario)
+    assert not outcome.warnings and "was blocked" not in outcome.log
 
 
 @pytest.mark.gpu
@@ -110,3 +135,33 @@ def test_every_kind_of_template_is_tuned_once_on_a_gpu(cluster, own_keys):
     assert first[:2] == second[:2] and not outcome.warnings
     timed = first[2] + second[2]
     assert len(timed) == 4 and all(any(kind in name for name in timed) for kind in ("bmm", "_mm", "conv", "flex"))
+
+
+@pytest.mark.gpu
+def test_loading_a_kernel_on_a_busy_gpu_does_not_stop_the_threads_that_compile_for_peers(cluster):
+    def scenario(rank):
+        from compile_once.core.compilers.context import current_context
+
+        def longest_pause_s(start_thread, function):
+            ticks, is_done = [], threading.Event()
+
+            def tick():
+                while not is_done.wait(0.01):
+                    ticks.append(time.monotonic())
+
+            torch.cuda._sleep(8_000_000_000)  # Cycles: four seconds or more.
+            start_thread(tick)
+            torch.compile(function)(x)
+            time.sleep(0.1)
+            is_done.set()
+            torch.cuda.synchronize()
+            return max(later - earlier for earlier, later in itertools.pairwise(ticks))
+
+        with compile_once.activate():
+            torch.compile(lambda x: x + 1)(x := torch.ones(1, device="cuda"))
+            torch.cuda._sleep(1)
+            plain_s = longest_pause_s(lambda tick: threading.Thread(target=tick).start(), lambda x: x + 2)
+            return plain_s, longest_pause_s(lambda tick: current_context().pool.submit({"": tick}), lambda x: x + 3)
+
+    plain_s, pool_s = cluster.run(scenario, stand_in=False)[0]
+    assert pool_s < 1.5 < plain_s

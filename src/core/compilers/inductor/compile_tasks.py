@@ -9,6 +9,7 @@ import json
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,12 +18,14 @@ import triton
 from ... import patch_table
 from ...patches import Patches
 from ...utils.signals import suppress
+from .. import device
 from ..context import CompileContext, sharing_context
 from ..error_notes import explain
 from ..pool.queue import Batch, Priority, Runner
 from ..triton import compile_state, hooks
 from ..versions import CACHE_VARIABLE, INDUCTOR_VARIABLE
 from . import async_compile
+from .pending_work import is_gpu_idle
 from .sources import identity_of
 
 _WORKER_VARIABLES = (CACHE_VARIABLE, INDUCTOR_VARIABLE, "TRITON_PTXAS_PATH", "TRITON_LIBDEVICE_PATH")
@@ -40,6 +43,7 @@ _thread = _ThreadState()
 
 def install(patches: Patches) -> None:
     patches.apply(patch_table.BUNDLING, _bundle)
+    patches.apply(patch_table.STATIC_LOAD, _load_binary)
 
 
 def tasks_of(tuner: Any, name: str, source: str) -> list[str]:
@@ -97,6 +101,17 @@ def trying_candidates() -> Iterator[None]:
 def _bundle(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     if not _thread.are_candidates:
         original(*args, **kwargs)
+
+
+def _load_binary(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Inductor's loader holds the GIL while it waits for the GPU, which would stop threads that peers wait for."""
+    if (context := sharing_context()) and context.pool.running:
+        with context.faults.guard("waiting for the compiles of this rank's threads", "the kernel is loaded now"):
+            deadline = time.monotonic() + context.membership.wait_timeout_s()
+            while context.pool.running and time.monotonic() < deadline:
+                if device.is_capturing() or is_gpu_idle():
+                    break
+    return original(*args, **kwargs)
 
 
 def _runner() -> Runner:

@@ -13,6 +13,7 @@ from ....shared_cache import JOB_ONLY, Build, EntryKey
 from ....utils.log import log
 from ...context import CompileContext
 from .. import bundles, compile_tasks, decisions
+from ..pending_work import is_gpu_idle
 from ..sources import identity_of
 from ..watchdog import Watchdog
 from . import backward, key
@@ -98,7 +99,7 @@ class Lowering:
         """Leaves the early lowering, unless no one has the graph or is lowering it."""
         assert self.graph_key
         is_listed = claims.is_listed(listed_name(self.graph_key))
-        if is_listed or not (build := self._cache.try_claim(self._entry_key(claims, 0))):
+        if is_listed or not is_gpu_idle() or not (build := self._cache.try_claim(self._entry_key(claims, 0))):
             raise backward.Done
         self._hold(build)
 
@@ -107,18 +108,26 @@ class Lowering:
         assert self.graph_key
         if claims.is_listed(listed_name(self.graph_key)):
             claims.wait_for_offer(self._entry_key(claims, 0).name)
-        self._split_tuning(claims)
+        may_claim = is_gpu_idle()
+        if may_claim:
+            self._split_tuning(claims)
         for variant in range(_MAX_VARIANTS):  # The job's graph may have guards that this rank's shapes do not meet.
             name, has_waited = self._entry_key(claims, variant), False
-            outcome: object = self._cache.try_claim(name)
+            outcome: object = self._cache.try_claim(name) if may_claim else None
             if not outcome:
-                has_waited = self._cache.states([name]) == [State.CLAIMED]
-                if has_waited and claims.count(name.name) == 1 and backward.can_go_first():
+                (state,) = self._cache.states([name])
+                if not may_claim and state in (State.OPEN, State.FAILED):
+                    break
+                has_waited = state is State.CLAIMED
+                if has_waited and claims.count(name.name) == 1 and may_claim and backward.can_go_first():
                     raise backward.GoFirst
                 with compile_tasks.helping(self.context), claims.without_grace():
                     outcome = self._cache.get_or_claim(name)
             if isinstance(outcome, Build):
-                self._hold(outcome)
+                if may_claim or is_gpu_idle():
+                    self._hold(outcome)
+                else:
+                    outcome.abandon()
                 break
             self.before_look_up()
             with bundles.from_a_peer():

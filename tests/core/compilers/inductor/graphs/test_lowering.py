@@ -203,6 +203,29 @@ def test_a_long_lowering_keeps_its_claim_and_one_that_blocks_in_a_collective_giv
 
 
 @pytest.mark.any_stack
+def test_a_rank_whose_gpu_waits_for_a_peer_claims_no_graph(cluster):
+    """As a pipeline's later stage does. Its GPU is stood in for: a receive is pending until rank 0 has its output."""
+
+    def before(rank, direction):
+        if rank.index == 1:
+            rank.signal("claimed")
+            rank.gpu.synchronize()
+
+    def work(rank):
+        from compile_once.core.compilers.inductor import watchdog
+
+        watchdog.BLOCKED_S = 1000  # It cannot run while a call that holds the GIL loads a kernel.
+        if rank.index == 1:
+            rank.gpu.synchronize = lambda: rank.wait_for("sent")
+        check_output()
+        rank.signal("sent")
+
+    job = job_of(after_rank_1_has_claimed(work), before, wait_timeout_s=20)
+    outcome = cluster.run(job, ranks=2, nodes=2, env=NO_WORKERS)
+    assert [lowered for lowered, _ in outcome] == [["forward"]] * 2 and not outcome.warnings
+
+
+@pytest.mark.any_stack
 def test_graphs_are_not_shared_under_settings_that_may_put_the_rank_in_them(cluster):
     def work(rank):
         from torch._inductor.custom_graph_pass import CustomGraphPass
