@@ -2,7 +2,7 @@
 
 A run is WORKLOAD:MODE:RANKS, from fresh cache folders. With `:warm` after it, it reuses those of the last run of the
 same workload, mode and size; in the mode `archive`, only its archive. With no runs given, the whole suite runs: about
-40 minutes on one GPU and 16 cores.
+50 minutes on one GPU and 16 cores.
 """
 
 import argparse
@@ -37,6 +37,8 @@ SUITE = [
     *("gla:stock:1", "gla:stock:1:warm", "gla:once:8", "gla:warmup:8", "gla:warmup:1"),
     *("gla:warmup:1:warm", "retention:stock:1", "retention:once:8", "retention:warmup:8"),
     *(f"{workload}:{mode}:8" for workload in ("gpt2", "liger") for mode in _BASELINES * 3),
+    *("gpt2:stock:1", "gpt2:own-keys:8") * 3,
+    *("llama:stock:1", "llama:once:8", "llama:own-keys:8"),
     *("gpt2:stock:8:warm", "gpt2:once:8:warm") * 3,
     *("gla:archive:8", "gla:archive:8:warm", "gpt2:archive:8", *["gpt2:archive:8:warm"] * 3),
 ]
