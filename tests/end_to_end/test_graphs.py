@@ -73,9 +73,11 @@ def test_each_graph_is_lowered_once_and_gradients_equal_stocks(cluster, backend)
         assert backend == "gloo" or cudagraph_skips == expected_skips == 0
     lowered, on_stock = ({name: sum(rank[0][name][1] for rank in job) for name in job[0][0]} for job in (ours, stock))
     assert lowered.pop("tensor_parallel") <= on_stock["tensor_parallel"]  # From torch 2.13 its keys differ by rank.
-    if backend == "nccl":  # A stage that has a receive pending lowers for itself.
-        assert GRAPHS["pipeline"] <= lowered["pipeline"] <= on_stock["pipeline"]
-        lowered["pipeline"] = GRAPHS["pipeline"]
+    # On NCCL a stage with a receive pending lowers for itself. On the CPU the forward switches CUDA graphs off, which
+    # the early backward does not guess.
+    varies, extra = ("pipeline", 2) if backend == "nccl" else ("cuda_graphs", 1)
+    assert GRAPHS[varies] <= lowered[varies] <= GRAPHS[varies] + extra
+    lowered[varies] = GRAPHS[varies]
     assert lowered == GRAPHS
     assert all(on_stock[name] > count for name, count in GRAPHS.items())
 

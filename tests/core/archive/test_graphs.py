@@ -48,7 +48,8 @@ def test_a_compiled_job_on_new_nodes_lowers_compiles_and_tunes_nothing(cluster):
     first = cluster.run(job, ranks=2, nodes=2, env=NO_WORKERS)
     files = lambda: sorted(path for path in (cluster.folder / "archive").rglob("*") if path.is_file())
     written = files()
-    assert first.compiles and first[0][1:3] > (2, 0) and len(written) <= 3 + 2 * 2
+    assert first[0][1] + first[1][1] == 2 and first[0][2] + first[1][2]  # Graphs lowered, and configs timed.
+    assert first.compiles and len(written) <= 3 + 2 * 2
     for node in range(2):
         shutil.rmtree(cluster.folder / f"run0/new{node}")
 

@@ -4,7 +4,9 @@ import functools
 import signal
 import sys
 import threading
+import time
 import traceback
+from unittest import mock
 
 import pytest
 
@@ -16,7 +18,7 @@ from rig.ranks import wait_until
 from rig.stack import TRITON
 
 
-def signal_when_in(function, ended):
+def signal_when_in(function, ended, delay_s=0):
     """Sends SIGTERM once the main thread is inside a function of that name."""
 
     def is_there():
@@ -25,6 +27,7 @@ def signal_when_in(function, ended):
 
     def send():
         wait_until(is_there)
+        time.sleep(delay_s)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
         # Python does not notice a signal that comes just before it blocks, until another one interrupts the wait.
         while not ended.wait(0.2):
@@ -34,7 +37,7 @@ def signal_when_in(function, ended):
     threading.Thread(target=send, daemon=True).start()
 
 
-def stopped_in(function, action, kind):
+def stopped_in(function, action, kind, delay_s=0):
     """Gives whether the handler's own exception, unchanged, came out of `action`."""
     error, ended = kind("preempted"), threading.Event()
 
@@ -43,7 +46,7 @@ def stopped_in(function, action, kind):
 
     signal.signal(signal.SIGTERM, handler)
     with pytest.raises(kind) as caught:
-        signal_when_in(function, ended)
+        signal_when_in(function, ended, delay_s)
         action()
     ended.set()
     return caught.value is error and not hasattr(error, "__notes__")
@@ -99,13 +102,15 @@ def test_it_passes_the_waits_for_peers_and_a_compile_of_its_own(cluster, kind):
 def test_it_passes_a_neighbours_lock_the_archive_a_probe_and_a_timing(cluster):
     def scenario(rank):
         from compile_once.core.archive import storage
+        from compile_once.core.cache import node_cache
 
         with compile_once.activate(strict=False) as job:
             cache = job._activation.context.cache.node_cache
             build_lock = cache.build_lock
             cache.build_lock = lambda name, timeout_s: build_lock("held", timeout_s)
-            with build_lock("held", 0):
-                passed = [stopped_in("_lock", lambda: kernels.launch(0), TimeoutError)]
+            # The signal comes between two attempts. During one, filelock takes any OSError for a lock that is held.
+            with build_lock("held", 0), mock.patch.object(node_cache, "_POLL_S", 20):
+                passed = [stopped_in("_lock", lambda: kernels.launch(0), TimeoutError, delay_s=1)]
             del cache.build_lock
             passed.append(stopped_in("stuck", lambda: job.choose(stuck, abs, probe=lambda f: f(1)), RuntimeError))
             kernels.launch(0)

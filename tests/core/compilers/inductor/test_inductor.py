@@ -62,7 +62,7 @@ def test_workers_compile_each_kernel_once_even_if_their_pool_predates_activation
     outcome.assert_compiled_once()
     assert all(each.in_worker for each in outcome.compiles)
     (winners, timed, total, loaded), (others_winners, others_timed, _, others_loaded) = outcome
-    assert total.compiled == total.received == len(outcome.compiles)
+    assert total.compiled == len(outcome.compiles) <= total.received  # A worker and its rank may each receive one.
     assert loaded == others_loaded
     assert winners == others_winners and bool(timed) != bool(others_timed)
 
