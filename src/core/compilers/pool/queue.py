@@ -140,12 +140,15 @@ class CompileQueue:
 
     def _work(self) -> None:
         slots, claims, last_news = resources.compile_slots(), None, time.monotonic()
+        failures = 0  # In a row. One may be a lost store. After two the thread ends, so that `finish` returns.
         try:
-            while True:
+            while failures < 2:
+                failures += 1
                 with self._faults.guard("sharing compiles between ranks", "each compiles what it needs"):
                     claims = self._membership.claims() if self._share_work else None
                     if self._take_tasks(claims, slots):
                         last_news = time.monotonic()
+                    failures = 0
                 pause_s = _SHORTEST_PAUSE_S + (time.monotonic() - last_news) / 50
                 pause_s += 2 * claims.client.poll_interval_s if claims else 0
                 with self._changed:
@@ -210,7 +213,7 @@ class CompileQueue:
                 runner.in_worker(task).add_done_callback(lambda _: self._end_task(batch))
             else:
                 self._pool.submit({uuid.uuid4().hex: functools.partial(self._run, batch, runner, task)}, threads)
-        except RuntimeError:  # The workers have been stopped, or Python is shutting down.
+        except (RuntimeError, OSError):  # The workers have ended, or Python is shutting down.
             self._end_task(batch)
 
     def _run(self, batch: Batch, runner: Runner, task: str) -> None:

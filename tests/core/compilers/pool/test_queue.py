@@ -95,6 +95,17 @@ def test_a_rank_finishes_its_batch_alone(tmp_path, why):
     assert job.ran == [(1, task) for task in "abc"]
 
 
+def test_a_queue_that_keeps_failing_keeps_no_rank_waiting():
+    def fail():
+        raise ValueError("a fault of ours")
+
+    membership = SimpleNamespace(rank=0, claims=fail, wait_timeout_s=lambda: 10_000)
+    queue = CompileQueue(CompileThreadPool(lambda: 1, Stats()), membership, Faults(strict=False), share_work=True)
+    runner = Runner(print, None, limit=1)
+    queue.finish(runner, batches := queue.post(runner, ["a"], str, Priority.NOW), lambda: None)
+    assert batches[0].has_tasks_left
+
+
 @settings(max_examples=25)
 @given(st.lists(st.lists(st.text(), max_size=3), max_size=8), st.sets(st.integers(0, 3)))
 def test_the_board_gives_back_its_newest_batches_and_leaves_out_damaged_ones(batches, damaged):
