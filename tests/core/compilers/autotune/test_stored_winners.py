@@ -125,17 +125,18 @@ def test_a_users_kernel_in_a_graph_has_a_winner_for_each_constant(cluster, on_ev
         def scaled(x, tag):
             tuner[(1,)](x, x.numel(), TAG=tag)
 
-        with compile_once.activate(leader_grace_s=60, tune_on_every_rank="scale" if on_every_rank else None):
+        with compile_once.activate(tune_on_every_rank="scale" if on_every_rank else None):
             rank.init_group()
             for tag, best in [(16, 32), (256, 1024)]:
                 rank.gpu.milliseconds = lambda _, best=best: 1.0 + (rank.gpu.timed[-1][1].kwargs["BLOCK"] != best)
                 torch.compile(scaled, dynamic=False, fullgraph=True)(torch.ones(4096), tag)
                 ran.append(rank.gpu.launches[-1].BLOCK)
             rank.meet("done")
-        return ran, bool(rank.gpu.timed)
+        return ran, len(rank.gpu.timed)
 
     outcome = cluster.run(scenario, ranks=2, nodes=2, env=NO_WORKERS)
-    assert outcome.values == [([32, 1024], True), ([32, 1024], on_every_rank)]
+    assert [ran for ran, _ in outcome] == [[32, 1024]] * 2
+    assert sum(timed for _, timed in outcome) == (8 if on_every_rank else 4)  # Two configs for each of two constants.
     outcome.assert_compiled_once()
 
 
