@@ -231,7 +231,7 @@ class Activation:
         try:
             if self.is_owner:
                 if self.context:
-                    self.context.pool.close()
+                    self.context.close()
                     note_if_unsupported(self.context)
                 self._leave(wait_for_peers=not failed)
         finally:

@@ -40,6 +40,7 @@ class Figures:
     lowered: int = 0
     graphs_received: int = 0
     not_shared: tuple[str, ...] = ()  # Each reason for which graphs were not shared.
+    dropped: int = 0  # Autotune candidates that were not compiled to the end.
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Figures":
@@ -50,7 +51,7 @@ class Figures:
 
 COUNTS = (
     *("compiled", "received", "cached", "restored", "launchers", "tuned", "damaged", "fallbacks"),
-    *("compile_s", "wait_s", "saved_s", "lowered", "graphs_received"),
+    *("compile_s", "wait_s", "saved_s", "lowered", "graphs_received", "dropped"),
 )
 
 
@@ -82,6 +83,7 @@ class Report:
             f"{ranks}: {plural(total.compiled, 'kernel')} compiled in {total.compile_s:.1f} s, "
             f"{total.received} received, {total.cached} found in cache, {total.tuned} tuned, "
             f"{plural(total.fallbacks, 'fallback')}; no rank waited more than {longest_wait_s:.1f} s"
+            + f"; {plural(total.dropped, 'candidate')} dropped early" * bool(total.dropped)
             + f"; {plural(total.lowered, 'graph')} lowered, {total.graphs_received} received"
             * bool(total.lowered or total.graphs_received)
             + "".join(f"; {line}" for line in self._not_shared())

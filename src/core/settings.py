@@ -64,7 +64,15 @@ class Settings:
         True, as_flag, "One rank lowers a `torch.compile` graph for all that have its key. Off, each lowers its own."
     )
     quick_tuning: bool = _setting(
-        True, as_flag, "Time all candidates briefly and the best few in full. Off, Triton's timer runs on all of them."
+        True,
+        as_flag,
+        "Drop candidates that cannot win, and time only the best few in full. Off, all are compiled and fully timed.",
+    )
+    background_tuning: bool = _setting(
+        False, as_flag, "Start training on provisional configs, and tune beside the first steps, which are then slower."
+    )
+    compile_workers: bool = _setting(
+        True, as_flag, "Compile autotune candidates in worker processes. Off, they compile on threads of the rank."
     )
     tune_on_every_rank: Sequence[str] | str = _setting(
         (),

@@ -142,6 +142,16 @@ class SharedCache:
                 build.abandon()
         return None
 
+    def build_without_claim(self, key: EntryKey) -> "Build | None":
+        """A build for which no one will wait, unless someone has the entry or is building it."""
+        with self.faults.guard("sharing a kernel", _BUILD_LOCALLY):
+            if self.node_cache.has(key.name):
+                if claims := self.get_claims():
+                    claims.offer(key.name)
+            elif self.states([key]) == [State.OPEN] and not (build := Build(self, key, None)).start():
+                return build
+        return None
+
     def states(self, keys: Sequence[EntryKey]) -> list[State]:
         """For each key: `CLAIMED` if someone is building it, and `OPEN` if no one is known to have begun."""
         states = {key.name: State.DONE if self.node_cache.has(key.name) else State.OPEN for key in keys}

@@ -1,5 +1,6 @@
 """The state that the compiler hooks of one process work with."""
 
+import contextlib
 import importlib
 import threading
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from ..archive.kernel_reader import KernelReader
 from ..archive.location import ArchiveLocation
 from ..cache.usage import Usage
 from ..exchange.membership import Membership
+from ..exchange.notes import Notes
 from ..exchange.worker_env import WorkerEnv, WorkerMembership
 from ..patches import Patches
 from ..reporting.phases import Phases
@@ -18,6 +20,7 @@ from ..settings import Settings
 from ..shared_cache import JobOnlyCache, SharedCache
 from ..utils.faults import Faults
 from . import ir, torch_caches
+from .pool.processes import WorkerProcesses
 from .pool.queue import CompileQueue
 from .pool.threads import CompileThreadPool
 from .versions import MANAGER_VARIABLE, stack_id
@@ -56,6 +59,10 @@ class CompileContext:
             **common,
         )
         self.job_cache = JobOnlyCache(run_dir / "agreements", run_dir, to_send=dict, **common)
+        self.notes = Notes(membership.claims, faults)
+        self.is_rank = isinstance(membership, Membership)
+        self.workers = WorkerProcesses(run_dir, is_enabled=self.settings.compile_workers and self.is_rank)
+        self.on_close = contextlib.ExitStack()
         self.pool = CompileThreadPool(membership.compile_threads, stats)
         self.queue = CompileQueue(self.pool, membership, faults, share_work=self.settings.share_work)
         self.provisional: list[Callable[[], None]] | None = None  # While tuning is deferred: how to undo each choice.
@@ -64,7 +71,14 @@ class CompileContext:
         self.not_shared: list[str] = []  # Why graphs were not shared, for the report.
         self.install_lock = threading.Lock()
         # Where a spawned worker records its hooks. A rank's belong to its `Activation`.
-        self.worker_hooks = Patches(quiet=True) if isinstance(membership, WorkerMembership) else None
+        self.worker_hooks = None if self.is_rank else Patches(quiet=True)
+
+    def close(self) -> None:
+        """Stop all compiling of candidates. The workers are killed first, as the threads wait for them."""
+        self.pool.close()
+        with self.on_close:
+            self.workers.close()
+            self.pool.join()
 
 
 _current: CompileContext | None = None

@@ -32,6 +32,12 @@ def _model(active: Any, index: int) -> str:
     return f"{name}/{units}/{active.get_current_target()}"
 
 
+def shared_memory() -> int:
+    """The bytes that one block may use."""
+    active = driver()
+    return int(active.utils.get_device_properties(active.get_current_device())["max_shared_mem"])
+
+
 def is_cuda() -> bool:
     """Also true for ROCm."""
     return bool(torch.cuda.is_initialized())  # type: ignore[no-untyped-call]

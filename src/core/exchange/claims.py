@@ -122,6 +122,13 @@ class Claims:
         """Add to a counter that the job keeps under a name, and return its value."""
         return self.client.call(self._count, name, amount)
 
+    def set_note(self, name: str, text: str) -> str:
+        """Returns the first text that was set under the name in this attempt."""
+        return self.client.call(self._set_note, self._note_key(name), text)
+
+    def notes(self, names: Sequence[str]) -> list[str]:
+        return self.client.call(lambda store: [store.peek(self._note_key(name)) for name in names])
+
     def without_grace(self) -> contextlib.AbstractContextManager[None]:
         """In the block nothing is left to rank 0, which may never ask for the same entries."""
         return self._wait_policy.without_grace()
@@ -293,6 +300,14 @@ class Claims:
         if (value := store.add(key := f"{self._key(name)}/helpers", amount)) == amount != 0:
             self._budget.add_counter(store, key)
         return value
+
+    def _set_note(self, store: StoreConnection, key: str, text: str) -> str:
+        if (first := store.compare_set(key, "", text)) == text:
+            self._budget.add_counter(store, key)
+        return first
+
+    def _note_key(self, name: str) -> str:
+        return f"{self._key(name)}/note-{self.attempt}"
 
     def _finish_publishing(self, store: StoreConnection, key: str, text: str, ours: Record) -> Record:
         while (record := Record.parse(text, self.attempt)).state is not State.DONE:

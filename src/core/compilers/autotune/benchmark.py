@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,22 +10,23 @@ from ...distributed.store import polls
 from ...exchange.records import State
 from ...shared_cache import Build
 from ...utils.log import log
-from .. import device
-from . import timer
+from . import drops, timer
 from .candidates import Candidates
+from .drops import Drop, Reason
 from .failures import FailedCandidates
 from .results import AutotuneResult, median
 
 _MAX_FINALISTS = 4
 _FINALIST_MARGIN = 1.25
-# With more threads compiling, each launch waits so long for the GIL that it is quicker to let them finish.
+# With more threads compiling in the rank itself, each launch waits so long for the GIL that it is quicker to wait.
 _MAX_THREADS_WHILE_TIMING = 4
 
 
 def run(candidates: Candidates, build: Build | None) -> AutotuneResult:
     started, timing_s = time.monotonic(), 0.0
     candidates.queue()
-    timers = _quick_timers(candidates)
+    timers = timer.timers_for(candidates.tuner.do_bench) if candidates.has_quick_timer() else None
+    dropped: dict[int, Drop] = {}
     timings: dict[int, Any] = {}
     failures = FailedCandidates(candidates.name, len(candidates.configs))
 
@@ -40,30 +41,50 @@ def run(candidates: Candidates, build: Build | None) -> AutotuneResult:
             build.progress()
 
     with candidates.without_side_effects():
-        for index in _ready_candidates(candidates, build, overlap=bool(timers and timers.tolerates_load)):
-            time_one(index, timers.brief if timers else None)
+        wanted: Sequence[int] = range(len(candidates.configs))
+        overlap = bool(timers and timers.tolerates_load)
+        while wanted:
+            for index, drop in _ready_candidates(candidates, wanted, build, overlap=overlap):
+                # A candidate that is wanted in spite of a crash is compiled in the rank, as on stock.
+                if drop and drop != dropped.get(index):
+                    dropped[index] = drop
+                else:
+                    dropped.pop(index, None)
+                    time_one(index, timers.brief if timers else None)
+            wanted = drops.worth_another_look(dropped, _best_kernel(candidates, timings)) if dropped else ()
+            candidates.tasks().drops.take_back(wanted)
+            candidates.tasks().queue(wanted)
         finalists = _finalists(timings) if timers else []
         if timers and len(finalists) > 1:
             for index in finalists:
                 time_one(index, timers.full)
-    is_reusable = failures.are_deterministic()
+    if crashed := [index for index, drop in dropped.items() if drop.reason is Reason.CRASHED]:
+        _warn_of_crashes(candidates, crashed)
+    is_reusable = failures.are_deterministic() and not crashed
+    timings |= {index: [math.inf] * 3 for index in dropped}
+    candidates.context.stats.add("dropped", len(dropped))
     failures.raise_or_warn(candidates.context.faults, timings.values())
     finalists = [index for index in finalists if math.isfinite(median(timings[index]))]
     result = AutotuneResult.from_timings([timings[index] for index in sorted(timings)], finalists)
     log.debug(
-        "%s: %d candidates in %.2f s, of which timing %.2f s; the winner takes %.4f ms with %s",
-        *(candidates.name, len(timings), time.monotonic() - started, timing_s),
+        "%s: %d candidates, %d of them dropped, in %.2f s, of which timing %.2f s; the winner takes %.4f ms with %s",
+        *(candidates.name, len(timings), len(dropped), time.monotonic() - started, timing_s),
         *(median(timings[result.winner]), candidates.configs[result.winner]),
     )
     return replace(result, is_reusable=is_reusable)
 
 
-def _quick_timers(candidates: Candidates) -> timer.Timers | None:
-    """`None` if the tuner's own timer must be used, as when the user gave it a `do_bench`."""
-    own = getattr(candidates.tuner, "do_bench", None)
-    if own and candidates.context.settings.quick_tuning and own == device.driver().get_benchmarker():
-        return timer.timers_for(own)
-    return None
+def _best_kernel(candidates: Candidates, timings: dict[int, Any]) -> Any:
+    working = [index for index in timings if math.isfinite(median(timings[index]))]
+    return candidates.load(min(working, key=lambda index: median(timings[index]))) if working else None
+
+
+def _warn_of_crashes(candidates: Candidates, crashed: list[int]) -> None:
+    candidates.context.faults.warn_once(
+        (candidates.name, "crashed"),
+        f"the compiler crashed or was killed on {len(crashed)} of the {len(candidates.configs)} autotune candidates "
+        f"of {candidates.name}, and the rest were timed. The first is {candidates.configs[min(crashed)]}",
+    )
 
 
 def _finalists(timings: dict[int, Any]) -> list[int]:
@@ -72,23 +93,29 @@ def _finalists(timings: dict[int, Any]) -> list[int]:
     return sorted(index for index in ranked if median(timings[index]) <= limit < math.inf)
 
 
-def _ready_candidates(candidates: Candidates, build: Build | None, *, overlap: bool) -> Iterator[int]:
-    """Yields each candidate when it can be timed. Without `overlap` that is once all compiling here has ended."""
-    pool, cache, keys = candidates.context.pool, candidates.context.cache, candidates.entry_keys
-    waiting = list(keys)
-    ready = [index for index in range(len(candidates.configs)) if index not in keys]
+def _ready_candidates(
+    candidates: Candidates, indices: Sequence[int], build: Build | None, *, overlap: bool
+) -> Iterator[tuple[int, Drop | None]]:
+    """Yields each candidate once it is dropped or can be timed. Without `overlap`, timing waits for all compiling."""
+    context, tasks = candidates.context, candidates.tasks()
+    pool, keys = context.pool, tasks.keys
+    waiting = [index for index in keys if index in indices]
+    ready = [index for index in indices if index not in keys]
     requeued: set[int] = set()
     seen, progressed = None, time.monotonic()
     for now in polls(0.02):
         # Asked first: a task that ends in between would otherwise look as if no one had taken it.
         is_queued = [pool.is_pending(keys[index].name) for index in waiting]
-        states = cache.states([keys[index] for index in waiting])
+        states = context.cache.states([keys[index] for index in waiting])
         for index, queued, state in list(zip(waiting, is_queued, states, strict=True)):
             if state is State.CLAIMED or (state is State.OPEN and queued):
                 continue
-            if state is State.OPEN and index not in requeued and candidates.context.membership.claims():
+            if state is State.OPEN and (drop := tasks.drops.find([index]).get(index)):
+                waiting.remove(index)
+                yield index, drop
+            elif state is State.OPEN and index not in requeued and context.membership.claims():
                 requeued.add(index)  # Its owner has released it.
-                candidates.queue_again(index)
+                tasks.queue([index])
             else:  # With no store we cannot see another local process's build. Timing then waits on its lock.
                 waiting.remove(index)
                 ready.append(index)
@@ -97,10 +124,11 @@ def _ready_candidates(candidates: Candidates, build: Build | None, *, overlap: b
             if build:
                 build.progress()
         # Timing a stuck candidate goes through the usual wait, which names its owner and takes the work over.
-        is_stuck = now - progressed > candidates.context.membership.wait_timeout_s() / 4
-        if is_stuck or (pool.running <= _MAX_THREADS_WHILE_TIMING if overlap else not (waiting or pool.running)):
-            yield from ready if overlap else sorted(ready)
+        is_stuck = now - progressed > context.membership.wait_timeout_s() / 4
+        in_this_process = pool.running - context.workers.running
+        if is_stuck or (in_this_process <= _MAX_THREADS_WHILE_TIMING if overlap else not (waiting or pool.running)):
+            yield from ((index, None) for index in (ready if overlap else sorted(ready)))
             ready = []
             if is_stuck or not waiting:
-                yield from waiting
+                yield from ((index, None) for index in waiting)
                 return

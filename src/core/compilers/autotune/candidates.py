@@ -16,19 +16,18 @@ from ... import patch_table
 from ...distributed import process_group
 from ...patch_targets import warn_of_missing
 from ...patches import Patches
-from ...shared_cache import EntryKey
 from ...utils import tensors
 from ...utils.faults import user_code
 from ...utils.signals import suppress
 from .. import device
 from ..context import CompileContext
 from ..error_notes import explain
-from ..pool.threads import Task
 from ..source.constants import KernelConstants
 from ..source.written_arguments import written_by
-from ..triton import compile_state, kernel_key
+from ..triton import kernel_key
 from ..versions import triton_version
 from . import communication, conditions, results, snapshot
+from .tasks import CompileTasks
 from .timer import Bench
 
 Args = tuple[Any, ...]
@@ -73,11 +72,11 @@ class Candidates:
         self, context: CompileContext, tuner: Any, bench: Bench, args: Args, meta: Meta, configs: list[Any]
     ) -> None:
         self.context, self.tuner, self.configs = context, tuner, configs
-        self.entry_keys: dict[int, EntryKey] = {}
-        self._bench, self._args, self._meta = bench, args, meta
+        self.bench, self._args, self._meta = bench, args, meta
         self._jit = jit_function_of(tuner)
         self._arguments = tuner.nargs | meta
-        self._tasks: dict[str, Task] | None = None
+        self._tasks: CompileTasks | None = None
+        self._is_queued = self._has_communicated = False
         self.name: str = self._jit.__name__
         constexprs = {each.name: self._arguments.get(each.name) for each in self._jit.params if each.is_constexpr}
         self._constants = KernelConstants(self._jit, constexprs)
@@ -111,49 +110,69 @@ class Candidates:
 
         return sorted(range(len(self.configs)), key=effort, reverse=True)
 
-    def queue(self) -> None:
-        """Hand the candidates to the pool. Each rank's pool takes those that no other has claimed."""
-        if self._tasks is not None:
-            return
-        self._tasks = {}
-        if not self._can_capture():
-            return
-        gpu = device.driver().get_current_device(), device.driver().get_current_target()
-        with self._undoing_hooks():
-            for index in self.slowest_first():
-                # The rank that times this candidate meets the same error, and treats it as Triton does.
-                with suppress(Exception, communication.CollectiveAttempted):
-                    if (compile_it := self._capture(index)) and (key := compile_state.key_of(compile_it)):
-                        self.entry_keys[index] = key
-                        self._tasks[key.name] = functools.partial(_compile, self.context, key, compile_it, gpu)
-        self.context.pool.submit(self._tasks)
+    def quickest(self) -> int | None:
+        """The candidate that is quickest to compile, of those that work. It is the same on every rank."""
+        return next(filter(self.fits, reversed(self.slowest_first())), None)
 
-    def queue_again(self, index: int) -> None:
-        assert self._tasks
-        name = self.entry_keys[index].name
-        self.context.pool.submit({name: self._tasks[name]})
+    def may_communicate(self) -> bool:
+        """Whether timing might turn out to need the other ranks. The configs' hooks are tried, to find out."""
+        if process_group.group_size() == 1:
+            return False
+        self.tasks()
+        return self._has_communicated or any(hook not in self._config_hooks() for hook in self._user_hooks())
+
+    def has_quick_timer(self) -> bool:
+        """False if the tuner's own timer must run on every candidate, as when the user gave it a `do_bench`."""
+        own = getattr(self.tuner, "do_bench", None)
+        return bool(own and self.context.settings.quick_tuning and own == device.driver().get_benchmarker())
+
+    def tasks(self) -> CompileTasks:
+        """The compiles that the candidates need, slowest first. One that this process has loaded needs none."""
+        if self._tasks is None:
+            may_drop = self.has_quick_timer() and len(self.configs) > 1 and not self.why_on_every_rank()
+            self._tasks = CompileTasks(self.context, self.configs, may_drop=may_drop)
+            if self._can_capture():
+                with self._undoing_hooks():
+                    for index in self.slowest_first():
+                        # The rank that times this candidate meets the same error, and treats it as Triton does.
+                        with suppress(Exception), self._noting_collectives():
+                            if compile_it := self._capture(index):
+                                self._tasks.add(index, compile_it)
+        return self._tasks
+
+    def queue(self) -> None:
+        if not self._is_queued:
+            self._is_queued = True
+            self.tasks().queue(self.tasks().keys)
 
     def cancel(self) -> None:
-        self.context.pool.cancel({entry_key.name for entry_key in self.entry_keys.values()})
+        if self._tasks:
+            self._tasks.cancel()
 
     def fits(self, index: int) -> bool:
         """Whether a candidate compiles and loads on this GPU, found without launching it."""
         try:
-            with suppress(communication.CollectiveAttempted), self._undoing_hooks(), user_code(), explain.collecting():
-                if kernel := self._prepare(index):
-                    kernel._init_handles()
+            self.load(index)
         except Exception as error:
             if explain.is_droppable(error):
                 return False
             raise
         return True
 
+    def load(self, index: int) -> Any:
+        """A candidate's kernel. `None` if its hook communicates."""
+        with self._noting_collectives(), self._undoing_hooks(), user_code(), explain.collecting():
+            if kernel := self._prepare(index):
+                kernel._init_handles()
+            return kernel
+        return None
+
     def time(self, index: int, timer: Bench | None = None) -> Any:
         """Triton's own measurement of one candidate, hooks and all, with `timer` in place of its timer."""
         with Patches() as patches, user_code():
             if timer:
                 patches.set(self.tuner, "do_bench", timer)
-            return self._bench(self.tuner, *self._args, config=self.configs[index], **self._meta)
+            return self.bench(self.tuner, *self._args, config=self.configs[index], **self._meta)
 
     @contextlib.contextmanager
     def without_side_effects(self) -> Iterator[None]:
@@ -194,14 +213,24 @@ class Candidates:
     def _user_hooks(self) -> list[Any]:
         """The user's functions that run in a timing."""
         own = [vars(self.tuner).get(name) for name in ("pre_hook", "post_hook", "_do_bench", "do_bench")]
-        hooks = [*own, *(config.pre_hook for config in self.configs), *getattr(self._jit, "pre_run_hooks", ())]
+        hooks = [*own, *self._config_hooks(), *getattr(self._jit, "pre_run_hooks", ())]
         hooks.append(inspect.unwrap(type(self.tuner)._bench))
         return [hook for hook in hooks if hook and not _is_from_triton(hook)]
+
+    def _config_hooks(self) -> list[Any]:
+        return [config.pre_hook for config in self.configs if config.pre_hook]
+
+    @contextlib.contextmanager
+    def _noting_collectives(self) -> Iterator[None]:
+        try:
+            yield
+        except communication.CollectiveAttempted:
+            self._has_communicated = True
 
     @contextlib.contextmanager
     def _undoing_hooks(self) -> Iterator[None]:
         """Undo what the configs' hooks write, and refuse collectives: `_prepare` runs them on some ranks only."""
-        has_hooks = any(config.pre_hook for config in self.configs)
+        has_hooks = bool(self._config_hooks())
         with communication.forbidden(), snapshot.restoring(self._arguments, (), has_hooks=has_hooks):
             yield
 
@@ -242,13 +271,6 @@ class Candidates:
             except _Captured as captured:
                 return captured.compile_it
         return None
-
-
-def _compile(context: CompileContext, key: EntryKey, compile_it: Callable[[], object], gpu: tuple[int, Any]) -> None:
-    # A kernel may ask the driver for its target, through `tl.target_info`.
-    if device.enter(*gpu) and (build := context.cache.try_claim(key)):
-        with explain.collecting():
-            compile_state.compile_claimed(build, compile_it)
 
 
 def _keywords_of(config: Any) -> dict[str, Any]:

@@ -5,7 +5,6 @@ The hook is the tuner's `_bench`, which runs only for a key that has no winner y
 
 import contextlib
 import functools
-import math
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
@@ -21,7 +20,7 @@ from .. import device
 from ..context import CompileContext, current_context, sharing_context
 from ..error_notes.explain import without_dynamo
 from ..triton import compile_state, miss_reasons
-from . import benchmark, results
+from . import background, benchmark, results
 from .candidates import Args, Candidates, Meta, describe_config, jit_function_of, tuning_key
 from .communication import CollectiveAttempted
 from .dispatch_modes import hiding_dispatch_modes
@@ -116,7 +115,7 @@ def _job_timing(context: CompileContext, bench: Any, tuner: Any, args: Args, met
         if wanted not in map(describe_config, configs):
             configs = [config]  # A subclass runs its own search, so ranks agree on each timing separately.
         with hiding_dispatch_modes():
-            result = _decide(context, Candidates(context, tuner, bench, args, meta, configs), key)
+            result = _decide(context, Candidates(context, tuner, bench, args, meta, configs), key, may_defer=True)
         _thread.round, _thread.timings = this_round, defaultdict(list)
         for index, each in enumerate(configs):
             _thread.timings[describe_config(each)].append(None if result is ON_EVERY_RANK else result.timing(index))
@@ -130,7 +129,7 @@ def _take_pruned(tuner: Any) -> list[Any]:
     return [] if tuner.early_config_prune or tuner.perf_model else list(tuner.configs)
 
 
-def _decide(context: CompileContext, candidates: Candidates, key: dict[str, str]) -> AutotuneResult:
+def _decide(context: CompileContext, candidates: Candidates, key: dict[str, str], *, may_defer: bool) -> AutotuneResult:
     if reason := candidates.why_on_every_rank():
         return _tune_on_every_rank(context, candidates, reason)
     tuning = candidates.tuning
@@ -141,8 +140,10 @@ def _decide(context: CompileContext, candidates: Candidates, key: dict[str, str]
         if not result or (result is ON_EVERY_RANK and context.provisional is not None):
             if device.is_capturing():
                 return ON_EVERY_RANK
+            if may_defer and tuning is candidates.tuning and (choice := _tune_in_background(candidates)):
+                return choice
             _help_compile(context, candidates, tuning)
-            if context.provisional is not None and (choice := _choose_provisionally(candidates, key)):
+            if may_defer and context.provisional is not None and (choice := _choose_provisionally(candidates, key)):
                 return choice
             try:
                 result = results.agree(context, tuning, functools.partial(_measure, candidates, timed_here))
@@ -164,6 +165,30 @@ def _decide(context: CompileContext, candidates: Candidates, key: dict[str, str]
         context.stats.add("fallbacks")
         tuning = tuning.next_round()
     return _measure(candidates, [], None)
+
+
+def _tune_in_background(candidates: Candidates) -> AutotuneResult | None:
+    context = candidates.context
+    tune_now = functools.partial(_tune_now, context, candidates.tuner, candidates.bench, candidates.configs)
+    index = tuning.defer(candidates, without_dynamo(tune_now)) if (tuning := background.of(context)) else None
+    return None if index is None else AutotuneResult.untimed(index, len(candidates.configs))
+
+
+def _tune_now(context: CompileContext, tuner: Any, bench: Any, configs: list[Any], args: Args, meta: Meta) -> Any:
+    """The winner of a tuning that waited in the background. Rank 0 may not come to it until its next step."""
+    guard = context.faults.guard("timing a kernel's candidates", "this rank keeps its provisional config")
+    with compile_state.tuning(), guard, hiding_dispatch_modes(), results.without_grace(context):
+        candidates = Candidates(context, tuner, bench, args, meta, configs)
+        result = _decide(context, candidates, tuning_key(tuner, meta), may_defer=False)
+        if result is not ON_EVERY_RANK:
+            tuner.configs_timings = {config: result.timing(index) for index, config in enumerate(configs)}
+            return configs[result.winner]
+        context.faults.warn_once(
+            (candidates.name, "provisional"),
+            f"{candidates.name} keeps its provisional config, since timing it needs all ranks at once. "
+            "Name it in tune_on_every_rank.",
+        )
+    return None
 
 
 def _help_compile(context: CompileContext, candidates: Candidates, tuning: Tuning) -> None:
@@ -202,14 +227,12 @@ def _choose_provisionally(candidates: Candidates, key: dict[str, str]) -> Autotu
     # A tuner with a custom cache class or a custom search may store its choice where we cannot undo it.
     if type(tuner.cache) is not dict or len(candidates.configs) == 1:
         return None
-    for index in reversed(candidates.slowest_first()):
-        if candidates.fits(index):
-            assert context.provisional is not None
-            context.provisional.append(functools.partial(_forget_new_keys, tuner, set(tuner.cache)))
-            context.pruned_configs[tuner, str(key)] = candidates.configs
-            timings = [[0.0 if other == index else math.inf] * 3 for other in range(len(candidates.configs))]
-            return AutotuneResult(index, timings)
-    return None
+    if (index := candidates.quickest()) is None:
+        return None
+    assert context.provisional is not None
+    context.provisional.append(functools.partial(_forget_new_keys, tuner, set(tuner.cache)))
+    context.pruned_configs[tuner, str(key)] = candidates.configs
+    return AutotuneResult.untimed(index, len(candidates.configs))
 
 
 def _forget_new_keys(tuner: Any, known: set[Any]) -> None:

@@ -11,6 +11,7 @@ A result has two keys. Ranks agree on it under `agreed_key`, which leaves out th
 between them. It is kept for later jobs under `stored_key`, which includes the size.
 """
 
+import contextlib
 import hashlib
 import json
 import math
@@ -48,6 +49,11 @@ class AutotuneResult:
     def from_timings(cls, timings: Sequence[Any], among: Sequence[int] | None = None) -> "AutotuneResult":
         plain = [[float(part) for part in t] if isinstance(t, list | tuple) else float(t) for t in timings]
         return cls(min(among or range(len(plain)), key=lambda index: _parts(plain[index])), plain)
+
+    @classmethod
+    def untimed(cls, winner: int, candidates: int) -> "AutotuneResult":
+        """A provisional choice, which is neither published nor stored."""
+        return cls(winner, [[0.0 if index == winner else math.inf] * 3 for index in range(candidates)])
 
     @classmethod
     def read(cls, files: Files, candidates: int) -> "AutotuneResult":
@@ -138,6 +144,12 @@ def agree(context: CompileContext, tuning: Tuning, measure: Callable[[Build], Au
             outcome = build.publish(files)
     assert not isinstance(outcome, Build)
     return _accept(context, tuning, outcome.files) if claims else AutotuneResult.read(outcome.files, tuning.candidates)
+
+
+def without_grace(context: CompileContext) -> contextlib.AbstractContextManager[None]:
+    """In the block, work goes to the first rank that needs it. Rank 0 may be busy elsewhere for a long time."""
+    claims = context.membership.claims()
+    return claims.without_grace() if claims else contextlib.nullcontext()
 
 
 def _accept(context: CompileContext, tuning: Tuning, files: Files) -> AutotuneResult:

@@ -109,7 +109,7 @@ def _agree(
         return replace(AutotuneResult.from_timings(timings), is_reusable=is_reusable)
 
     tuning = tuning_of(tuner, launchers, args)
-    with decisions.without_grace(context):
+    with results.without_grace(context):
         result = results.find(context, tuning) or results.agree(context, tuning, measure)
     if not result.is_reusable:
         tuner.save_cache_hook = None  # Inductor would keep the winner in its own cache.

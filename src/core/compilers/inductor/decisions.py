@@ -32,7 +32,7 @@ def decide(context: CompileContext, tuning: Tuning, measure: Callable[[Build], A
     """The job's result. One rank runs `measure`, and the others compile its candidates while they wait."""
     if result := results.find(context, tuning):
         return result
-    with without_grace(context), contextlib.ExitStack() as helping:
+    with results.without_grace(context), contextlib.ExitStack() as helping:
         helping.enter_context(compile_tasks.helping(context))
 
         def measure_alone(build: Build) -> AutotuneResult:
@@ -41,12 +41,6 @@ def decide(context: CompileContext, tuning: Tuning, measure: Callable[[Build], A
                 return measure(build)
 
         return results.agree(context, tuning, measure_alone)
-
-
-def without_grace(context: CompileContext) -> contextlib.AbstractContextManager[None]:
-    """Inductor's work goes to the first rank that needs it. Rank 0 may be lowering another graph for a long time."""
-    claims = context.membership.claims()
-    return claims.without_grace() if claims else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """Threads that compile autotune candidates. They exist only while there is work, and launch nothing."""
 
-import os
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -9,7 +8,6 @@ from ...reporting.stats import Stats
 from ...utils.signals import suppress
 
 _CLOSE_S = 30.0
-_NICENESS = 5
 Task = Callable[[], None]
 
 
@@ -67,15 +65,13 @@ class CompileThreadPool:
         """Running compiles see `closed` and stop at the end of their current stage."""
         self.closed = True
         self.cancel(set(self._unfinished))
+
+    def join(self) -> None:
         deadline = time.monotonic() + _CLOSE_S
         for thread in list(self._threads):
             thread.join(max(0.0, deadline - time.monotonic()))
 
     def _work(self) -> None:
-        # Run below the training thread, which other ranks may be waiting for. `ptxas` inherits the priority.
-        with suppress(OSError):
-            me = threading.get_native_id()
-            os.setpriority(os.PRIO_PROCESS, me, os.getpriority(os.PRIO_PROCESS, me) + _NICENESS)
         while True:
             with self._lock:
                 if not self._queue:

@@ -33,7 +33,7 @@ class KeyFound(BaseException):
 
 
 class Cancelled(BaseException):
-    """Raised to leave a background compile between two stages, because the job is closing."""
+    """Raised to leave a candidate's compile between two stages, because it cannot win or the job is closing."""
 
 
 def key_of(compile_it: Callable[[], object]) -> EntryKey | None:

@@ -12,7 +12,7 @@ from ...patches import Patches
 from .. import ir, torch_caches
 from ..context import current_context, user_manager
 from ..error_notes import hooks as error_hooks
-from . import compile_state, kernel_key
+from . import candidate_stages, compile_state, kernel_key
 
 _installed: Patches | None = None  # A forked worker inherits the rank's hooks, so only a spawned one installs any.
 
@@ -28,7 +28,7 @@ def install(patches: Patches) -> None:
     global _installed
     _installed = patches
     patches.apply(patch_table.KERNEL_NAME, kernel_key.source_hash)
-    patches.apply(patch_table.FRONT_END, compile_state.abandon_on_error)
+    patches.apply(patch_table.FRONT_END, _make_ir)
     patches.apply(patch_table.STAGES, _add_stages)
     patches.apply(patch_table.LAZY_IR, _with_lazy_ir)
     error_hooks.install(patches, compile_state.abandon_on_error)
@@ -57,8 +57,16 @@ def compiled_so_far() -> int:
     return sum(type(found) is kernel for found in gc.get_referrers(kernel))
 
 
+def _make_ir(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if candidate := candidate_stages.current():
+        original = functools.partial(candidate.front_end, original)
+    return compile_state.abandon_on_error(original, *args, **kwargs)
+
+
 def _add_stages(original: Callable[..., Any], backend: Any, stages: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
     result = compile_state.abandon_on_error(original, backend, stages, *args, **kwargs)
+    if (candidate := candidate_stages.current()) and not kwargs:
+        candidate.replace_stages(backend, stages, *args)
     stages.update({name: functools.partial(compile_state.abandon_on_error, stage) for name, stage in stages.items()})
     return result
 

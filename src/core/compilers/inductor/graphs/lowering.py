@@ -11,8 +11,9 @@ from ....exchange.claims import Claims
 from ....exchange.records import State
 from ....shared_cache import JOB_ONLY, Build, EntryKey
 from ....utils.log import log
+from ...autotune import results
 from ...context import CompileContext
-from .. import bundles, compile_tasks, decisions
+from .. import bundles, compile_tasks
 from ..pending_work import is_gpu_idle
 from ..sources import identity_of
 from ..watchdog import Watchdog
@@ -83,7 +84,7 @@ class Lowering:
     def begin_lowering(self) -> None:
         """No cache has the graph, so this rank generates its code."""
         self._scope.enter_context(compile_tasks.lowering(self.context, is_early=backward.is_early()))
-        self._scope.enter_context(decisions.without_grace(self.context))
+        self._scope.enter_context(results.without_grace(self.context))
 
     def note_not_shared(self, reason: str) -> None:
         if reason not in self.context.not_shared:
