@@ -2,7 +2,7 @@
 
 A run is WORKLOAD:MODE:RANKS, from fresh cache folders. With `:warm` after it, it reuses those of the last run of the
 same workload, mode and size; in the mode `archive`, only its archive. With no runs given, the whole suite runs: about
-50 minutes on one GPU and 16 cores.
+an hour on one GPU and 16 cores.
 """
 
 import argparse
@@ -35,6 +35,8 @@ from workloads import WORKLOADS
 _BASELINES = ("stock", "once", "per-rank", "rank0-first")
 SUITE = [
     *("gla:stock:1", "gla:stock:1:warm", "gla:once:8", "gla:warmup:8", "gla:warmup:1"),
+    *("gla:background:8", "gla:background:1", "deltanet:stock:1", "deltanet:once:8", "deltanet:warmup:8"),
+    *(f"{workload}:{mode}:1" for workload in ("matmul", "attention") for mode in ("full-timing", "once")),
     *("gla:warmup:1:warm", "retention:stock:1", "retention:once:8", "retention:warmup:8"),
     *(f"{workload}:{mode}:8" for workload in ("gpt2", "liger") for mode in _BASELINES * 3),
     *("gpt2:stock:1", "gpt2:own-keys:8") * 3,
@@ -89,6 +91,7 @@ def measure(run: Run, caches: Path, *, profile: bool) -> dict[str, Any]:
     logging.getLogger("compile_once").debug("winners that differ by rank: %s", split)
     return run._asdict() | {
         "wall_s": max(rank["wall_s"] for rank in ranks),
+        **({"tuned_s": max(rank["tuned_s"] for rank in ranks)} if "tuned_s" in ranks[0] else {}),
         **{name: sum(rank[name] for rank in ranks) for name in ("cpu_s", "processes", "memory_gb")},
         "compiles": len(compiles),
         "distinct": len({each.key for each in compiles}),

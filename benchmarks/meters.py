@@ -26,6 +26,7 @@ class FirstStep:
 
     def __init__(self) -> None:
         self.figures = {"wall_s": 0.0, "cpu_s": 0.0}
+        self._began_at = 0.0
 
     def start(self) -> None:
         synchronize()
@@ -43,9 +44,25 @@ class FirstStep:
     def stop(self) -> None:
         synchronize()
         self.pause()
+        self._began_at = time.monotonic() - self.figures["wall_s"]
         dist.barrier()  # Reading memory maps takes CPU time that a slower rank would miss.
         self.figures["processes"] = _total(lambda _: 1)
         self.figures["memory_gb"] = _total(lambda process: process.memory_full_info().pss) / 1e9
+
+    def step_until_tuned(self, step: Callable[[], object]) -> None:
+        """Go on until no tuner of any rank has a provisional config. Such a tuner's `cache` is no plain dict."""
+        tuners, waiting = _tuners(), torch.ones(1)
+        while waiting:
+            step()
+            synchronize()
+            dist.all_reduce(waiting.fill_(any(type(tuner.cache) is not dict for tuner in tuners)))
+        self.figures["tuned_s"] = time.monotonic() - self._began_at
+
+
+def _tuners() -> list[Any]:
+    from triton.runtime.autotuner import Autotuner
+
+    return [found for found in gc.get_objects() if issubclass(type(found), Autotuner)]
 
 
 def _total(measure: Callable[[psutil.Process], float]) -> float:
@@ -70,12 +87,7 @@ def gpu_ms(step: Callable[[], object], steps: int = 20) -> float:
 
 def winners() -> dict[str, str]:
     """The choice of every tuner, read from Triton's and Inductor's own objects."""
-    from triton.runtime.autotuner import Autotuner
-
-    chosen = {}
-    for found in gc.get_objects():
-        if issubclass(type(found), Autotuner):
-            chosen |= {f"{found.base_fn.__name__}{key}": str(config) for key, config in found.cache.items()}
+    chosen = {f"{each.base_fn.__name__}{key}": str(config) for each in _tuners() for key, config in each.cache.items()}
     for graph in _graphs():
         modules = {module.key: module for module in sys.modules["torch._inductor.codecache"].PyCodeCache.modules}
         for found in vars(modules[graph.cache_key]).values():

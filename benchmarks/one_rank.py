@@ -37,6 +37,7 @@ MODES = {
     "once": Mode("compile-once", {}),
     "own-keys": Mode("compile-once, a key per rank", {}, key_per_rank=True),
     "warmup": Mode("compile-once, warmup=True", {"warmup": True}),
+    "background": Mode("compile-once, background_tuning=True", {"background_tuning": True}),
     "full-timing": Mode("compile-once, quick_tuning=False", {"quick_tuning": False}),
     "archive": Mode("compile-once with an archive", {}, archived=True),
 }
@@ -57,6 +58,8 @@ def main(workload: str, mode: str, rank: int, variables: dict[str, str], result:
         loss = _under_lightning(model, batch, meter, settings)
     else:
         loss = _in_raw_loop(model, batch, meter, settings, rank_0_first=mode == "rank0-first")
+    if mode == "background":
+        meter.step_until_tuned(lambda: _step(model, batch))
     figures: dict[str, Any] = meter.figures | {"loss": loss, "winners": meters.winners(), "program": meters.program()}
     dist.barrier()
     if profile and rank == 0 and batch.is_cuda:
@@ -126,6 +129,8 @@ def _under_lightning(
             losses.append(outputs["loss"].item())
 
     meter.resume()  # Activating counts as part of the start-up.
+    if settings and settings.get("background_tuning"):
+        compile_once.activate(strict=True, **settings)  # The callback alone would end the tuning with the first step.
     ours = [] if settings is None else [CompileOnce(strict=True, **settings)]
     meter.pause()
     # Every rank poses as a node with one device, which is how ranks can share a GPU under Lightning.

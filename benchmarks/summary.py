@@ -21,6 +21,7 @@ Row = dict[str, Any]
 
 _COLUMNS = {
     "wall_s": ("First step, s", ".1f"),
+    "tuned_s": ("Last winner, s", ".1f"),
     "cpu_s": ("CPU s", ".0f"),
     "compiles": ("Compiles", ".0f"),
     "processes": ("Processes", ".0f"),

@@ -16,12 +16,22 @@ class WithLoss(nn.Module):
         return self.loss(self.model, batch)
 
 
-def _fla_layer(name: str) -> tuple[nn.Module, Tensor]:
+def _fla_layer(name: str, heads: int = 4) -> tuple[nn.Module, Tensor]:
     import fla.layers
 
-    layer = getattr(fla.layers, name)(mode="chunk", hidden_size=1024, num_heads=4).cuda().bfloat16()
+    layer = getattr(fla.layers, name)(mode="chunk", hidden_size=1024, num_heads=heads).cuda().bfloat16()
     batch = torch.randn(4, 2048, 1024, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     return WithLoss(layer, lambda model, x: model(x)[0].float().square().mean()), batch
+
+
+def _large_tiles(name: str, *shape: int) -> tuple[nn.Module, Tensor]:
+    import large_tiles
+
+    def loss(model: nn.Module, x: Tensor) -> Tensor:
+        """Of a few elements, so that the step's time is the kernel's."""
+        return model(getattr(large_tiles, name)(x).view(-1, 128)[:128].float()).square().mean()
+
+    return WithLoss(nn.Linear(128, 1).cuda(), loss), torch.randn(shape, device="cuda", dtype=torch.bfloat16)
 
 
 def _liger_llama() -> tuple[nn.Module, Tensor]:
@@ -76,6 +86,9 @@ class Workload:
 WORKLOADS = {
     "gla": Workload("Gated linear attention", lambda: _fla_layer("GatedLinearAttention"), True),
     "retention": Workload("Multi-scale retention", lambda: _fla_layer("MultiScaleRetention"), True),
+    "deltanet": Workload("DeltaNet", lambda: _fla_layer("DeltaNet", heads=8), True),
+    "matmul": Workload("Large matrix product", lambda: _large_tiles("product", 2, 8192, 8192), False),
+    "attention": Workload("Flash attention", lambda: _large_tiles("attention", 3, 64, 4096, 128), False),
     "liger": Workload("Liger Llama", _liger_llama, False),
     "gpt2": Workload("torch.compile GPT-2", _compiled_gpt2, False),
     "llama": Workload("max-autotune Llama", _tuned_llama, False),

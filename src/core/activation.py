@@ -91,6 +91,8 @@ class Activation:
             placements = compilers.placements
             self._background = BackgroundTasks(settings, placements, self.context, self.membership, stats, faults)
             self._cleanup.callback(self._background.close)
+            if self.context:
+                self.context.after_background_tuning = self._background.after_tuning
         self._cleanup.callback(self.membership.disconnect)
         with faults.guard("hooking into Inductor's files", "they are neither checked nor archived"):
             CodeCacheHooks(patches, faults, stats, self._background.graphs if self._background else lambda: None)

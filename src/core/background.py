@@ -66,6 +66,11 @@ class BackgroundTasks:
             self._flush(final=False)
             self._evictor.evict_if_needed()
 
+    def after_tuning(self) -> None:
+        """Background tuning ends between scopes, and the job may be killed before the next."""
+        if self._writer:
+            self._writer.request_flush()
+
     def before_leaving(self, *, failed: bool) -> None:
         """Rank 0 starts to write the archive now, while the other ranks can still upload their entries."""
         self._failed = failed

@@ -41,7 +41,7 @@ class Patch:
 
     def __init__(self, purpose: str, *targets: Target, is_temporary: bool = False) -> None:
         self.purpose, self.targets = purpose, targets
-        self.is_temporary = is_temporary  # It is in place only during one call of ours.
+        self.is_temporary = is_temporary  # It is in place only during one call of ours, or until a tuning ends.
 
 
 def version_of(package: str) -> tuple[int, ...]:
@@ -64,14 +64,14 @@ _C10D = "torch.distributed.distributed_c10d"
 # Triton's compiler. `compile` itself is not patched: kernels keep references to it, and a worker is already inside it
 # when its hooks are installed.
 KERNEL_NAME = Patch("sharing of kernels", Target(f"{_COMPILER}:ASTSource.hash"))
-_FAILED_COMPILE = "note on a failed compile, for its rank and for the ranks that wait"
+_STAGES = "compiling in workers, dropping of candidates, or note on a failed compile"
 FRONT_END = Patch(
-    _FAILED_COMPILE,
+    _STAGES,
     Target(f"{_COMPILER}:ASTSource.make_ir"),
     Target("triton.experimental.gluon._runtime:GluonASTSource.make_ir", since=(3, 4)),
 )
 STAGES = Patch(
-    _FAILED_COMPILE,
+    _STAGES,
     Target("triton.backends.nvidia.compiler:CUDABackend.add_stages", since=(3, 0)),
     Target("triton.backends.amd.compiler:HIPBackend.add_stages", since=(3, 0)),
     Target("triton.compiler.backends.cuda:CUDABackend.add_stages", until=(2, 3)),
@@ -97,6 +97,7 @@ TUNER_PRUNING = Patch(_TUNING, Target(f"{_AUTOTUNER}.prune_configs"))
 TUNER_SUBCLASSES = Patch(_TUNING, Target(f"{_AUTOTUNER}.__init_subclass__", is_new=True))
 TUNER_DISK_CACHE = Patch(_TUNING, Target(f"{_AUTOTUNER}.check_disk_cache", since=(3, 4)))
 TUNER_TIMER = Patch("quick timing", Target(f"{_AUTOTUNER}.do_bench", since=(3, 2), is_new=True), is_temporary=True)
+TUNER_CACHE = Patch("`background_tuning`", Target(f"{_AUTOTUNER}.cache", since=(3, 0), is_new=True), is_temporary=True)
 CANDIDATE_COMPILE = Patch(
     "compiling of candidates side by side",
     Target("triton.runtime.jit:JITFunction.compile", since=(3, 0), is_new=True),

@@ -14,6 +14,7 @@ from composer.utils import reproducibility
 from compile_once.callbacks.composer import CompileOnce, CompileOnceCallback
 from rig import kernels, traces, training
 from rig.composer_model import Classifier, loader
+from rig.ranks import wait_until
 from rig.training import KERNELS
 
 
@@ -25,6 +26,22 @@ def trainer_on(rank, *algorithms, model=None, **options):
     defaults = {"train_dataloader": loader(), "eval_dataloader": loader(24), "max_duration": "1ep", "seed": 1}
     defaults |= {"optimizers": torch.optim.Adam(model.parameters(), lr=0.01), "progress_bar": False, "device": "cpu"}
     return composer.Trainer(model=model, algorithms=list(algorithms), **defaults | options), model
+
+
+def test_background_tuning_moves_to_the_winner_in_mid_fit(cluster):
+    def scenario(rank):
+        def fit():
+            trainer.fit(duration="1ep")
+            return model.module.tuner.best_config.kwargs["BLOCK"] == 256
+
+        rank.gpu.milliseconds = lambda launch: 1000 / launch.BLOCK
+        trainer, model = trainer_on(rank, CompileOnce(background_tuning=True), eval_dataloader=None)
+        wait_until(fit)
+        trainer.close()
+        return traces.patches(), traces.threads()
+
+    outcome = cluster.run(scenario)
+    assert outcome[0] == ([], []) and "background tuning has ended" in outcome.log and not outcome.warnings
 
 
 def test_four_ranks_compile_once_and_agree(cluster):

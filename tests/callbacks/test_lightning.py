@@ -39,6 +39,26 @@ def test_four_ranks_compile_once_and_agree(cluster):
     assert not outcome.warnings
 
 
+@pytest.mark.any_stack
+def test_background_tuning_moves_to_the_winner_in_mid_fit_and_leaves_nothing_behind(cluster):
+    class UntilTuned(Callback):
+        def on_train_batch_end(self, trainer, module, *_):
+            launched.append(module.net.tuner.best_config.kwargs["BLOCK"])
+            trainer.should_stop = not trainer.strategy.reduce(torch.tensor(launched[-1] - 256), reduce_op="sum")
+
+    launched = []
+
+    def scenario(rank):
+        rank.gpu.milliseconds = lambda launch: 1000 / launch.BLOCK
+        callbacks = CompileOnce(background_tuning=True, warmup=True), UntilTuned()
+        training.trainer(rank, *callbacks, max_epochs=-1, limit_val_batches=0).fit(Classifier(), loader())
+        return launched[-1], traces.patches(), traces.threads()
+
+    outcome = cluster.run(scenario, ranks=2, nodes=2)
+    assert outcome.values == [(256, [], [])] * 2
+    assert "background tuning has ended" in outcome.log and not outcome.warnings
+
+
 @pytest.mark.parametrize("static_graph", [False, True])
 def test_results_are_bit_identical_off_on_and_with_warm_up(cluster, static_graph):
     def scenario(rank, **settings):

@@ -78,9 +78,10 @@ def test_composer_runs_under_its_launcher(cluster):
 
 @pytest.mark.any_stack
 def test_the_benchmark_runs_on_the_toy_model(cluster):
-    runs = "toy:warmup:2", "toy:warmup:2:warm", "toy-raw:rank0-first:2"
+    runs = "toy:warmup:2", "toy:warmup:2:warm", "toy-raw:rank0-first:2", "toy:background:2"
     output = run(cluster, PYTHON, ROOT / "benchmarks/cold_start.py", *runs)
-    assert re.findall(r'"compiles": (\d+)', output) == ["5", "0", "10"]
+    assert re.findall(r'"compiles": (\d+)', output) == ["5", "0", "10", "5"]
+    assert len(re.findall(r'"tuned_s": \d', output)) == 1
 
 
 @pytest.mark.any_stack

@@ -1,15 +1,18 @@
 """Tuning and torch's own caches, with a real GPU and nothing stood in for. Run with `make test-gpu`."""
 
+import os
 import shutil
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
 import triton
 
 import compile_once
-from rig import kernels, pointer_kernels
+from rig import assembler, kernels, pointer_kernels, tuned_kernels
 from rig.nccl import init_group, run_on_three_hosts
+from rig.ranks import wait_until
 
 pytestmark = pytest.mark.gpu
 
@@ -86,11 +89,65 @@ def test_a_users_kernel_in_a_graph_is_tuned_once_for_each_constant(cluster):
                 for tag in (16, 256):
                     torch.compile(scaled, dynamic=False, fullgraph=True)(x := torch.ones(4096, device="cuda"), tag)
                     results.append(x.unique().item())
-            return results, [figures.tuned for figures in job.report().ranks.values()]
+            return results, job.report().total.tuned
 
     outcome = cluster.run(scenario, ranks=2, nodes=2, stand_in=False, env=NO_WORKERS)
-    assert outcome.values == [([18, 258], [2, 0])] * 2
+    assert outcome.values == [([18, 258], 2)] * 2
     outcome.assert_compiled_once()
+
+
+def test_workers_open_no_cuda_context_and_a_kept_product_is_right(cluster):
+    def scenario(rank):
+        assembler.install(rank, before="ls -l /proc/$PPID/fd >> descriptors")
+        a, b, c = (torch.randn(256, 256, device="cuda", dtype=torch.float16) for _ in range(3))
+        configs = [triton.Config({"M": 128, "N": 256, "K": 64}, num_warps=warps) for warps in (1, 8)]
+        with compile_once.activate() as job:
+            winner = tuned_kernels.tune(tuned_kernels.matmul, configs, a, b, c, 256)
+        torch.testing.assert_close(c[:128], a[:128] @ b, atol=0.1, rtol=0.01)
+        (assembly,) = assembler.assemblies(rank)
+        return (
+            winner,
+            job.report().total.dropped,
+            assembly.caller != os.getpid(),
+            (rank.run / "descriptors").read_text(),
+        )
+
+    *facts, descriptors = cluster.run(scenario, stand_in=False)[0]
+    assert facts == [1, 1, True] and "socket" in descriptors and "nvidia" not in descriptors
+
+
+def test_background_tuning_between_nccl_collectives_changes_no_result(cluster):
+    def scenario(rank):
+        def step():
+            launched.append(kernels.launch_tuned(tuner, x=(x := torch.ones(32, device=device))))
+            dist.all_reduce(totals := torch.stack([x[0], x.new_tensor(type(tuner.cache) is not dict)]))
+            assert totals[0] == 6
+            return not totals[1]
+
+        tuner, launched = kernels.tuned(), []
+        with compile_once.activate(background_tuning=True):
+            device = init_group(rank, "nccl", 60)
+            wait_until(step)
+        return launched[0], launched[-1], psutil.Process().children()
+
+    outcome = run_on_three_hosts(cluster, scenario)
+    assert outcome.agree() and outcome[0][0] == min(kernels.BLOCKS) and not outcome[0][2]
+    assert "background tuning has ended" in outcome.log and not outcome.warnings
+
+
+def test_a_cuda_graph_keeps_its_provisional_config_and_stays_right(cluster):
+    def scenario(rank):
+        tuner, x, graph = kernels.tuned(), torch.ones(32, device="cuda"), torch.cuda.CUDAGraph()
+        with compile_once.activate(background_tuning=True):
+            kernels.launch_tuned(tuner, x=x)
+            with torch.cuda.graph(graph):
+                kernels.launch_tuned(tuner, x=x)
+            wait_until(lambda: kernels.launch_tuned(tuner, x=x.clone()) and type(tuner.cache) is dict)
+            graph.replay()
+        return x[0].item()
+
+    outcome = cluster.run(scenario, stand_in=False)
+    assert outcome[0] == 4 and "a CUDA graph is being captured" in outcome.log
 
 
 def model(x):

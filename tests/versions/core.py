@@ -16,6 +16,14 @@ _BY_FILE = {
         "test_a_cold_rank_0_takes_a_warm_nodes_winner",
         "test_candidates_compile_side_by_side_on_all_ranks_and_a_node_gets_only_the_winner",
     ],
+    "core/compilers/pool/test_workers.py": ["test_binaries_and_metadata_equal_those_of_a_compile_in_the_rank"],
+    "core/compilers/autotune/test_drops.py": [
+        "test_duplicates_and_candidates_that_need_too_much_reach_ptxas_on_no_rank[True]",
+        "test_the_largest_tiles_of_a_matrix_product_and_of_flash_attention_are_kept",
+    ],
+    "core/compilers/autotune/test_background.py": [
+        "test_ranks_start_on_the_quickest_candidate_and_all_move_to_one_winner[True]"
+    ],
     "core/compilers/inductor/test_inductor.py": [
         "test_workers_compile_each_kernel_once_even_if_their_pool_predates_activation",
         "test_one_rank_times_the_padding_of_a_matrix_product_for_all",

@@ -62,6 +62,9 @@ class CompileContext:
         self.notes = Notes(membership.claims, faults)
         self.is_rank = isinstance(membership, Membership)
         self.workers = WorkerProcesses(run_dir, is_enabled=self.settings.compile_workers and self.is_rank)
+        self.front_end_lock = threading.Lock()  # Front ends hold the GIL, so several at once only slow the rank down.
+        self.measuring: set[object] = set()  # The tunings that this process is timing now.
+        self.after_background_tuning: Callable[[], None] = lambda: None
         self.on_close = contextlib.ExitStack()
         self.pool = CompileThreadPool(membership.compile_threads, stats)
         self.queue = CompileQueue(self.pool, membership, faults, share_work=self.settings.share_work)

@@ -152,8 +152,9 @@ class BackgroundTuning:
 
     def _paced(self, task: Task) -> None:
         with self._pace_lock:
-            while (pause_s := self._next_task_at - time.monotonic()) > 0 and not self._closed.wait(pause_s):
-                pass
+            # None starts during a timing, which it would disturb.
+            while (time.monotonic() < self._next_task_at or self.context.measuring) and not self._closed.is_set():
+                self._closed.wait(max(_SHORTEST_PAUSE_S, self._next_task_at - time.monotonic()))
             self._next_task_at = time.monotonic() + _SHORTEST_PAUSE_S
         started = time.thread_time()
         try:
@@ -171,6 +172,7 @@ class BackgroundTuning:
                 if all(each.is_ready and time.monotonic() - each.progressed_at > _UNUSED_S for each in pending):
                     self._thread = None
                     self._log_end(len(pending))
+                    self.context.after_background_tuning()
                     return
             waiting = [each for each in pending if not each.is_ready]
             with self.context.faults.guard("watching the background's compiles", "this rank tunes now"):
@@ -193,7 +195,7 @@ class BackgroundTuning:
             pending.progressed_at = time.monotonic()
         is_ready = not pending.kernels and not (pending.needs_idle_pool and self._pool.running)
         # Another rank may be timing it already, or the one that took a candidate may have died.
-        is_begun = claims and claims.states([pending.tuning.agreed_key(claims.attempt).name]) != [State.OPEN]
+        is_begun = claims and context.job_cache.states([pending.tuning.agreed_key(claims.attempt)]) != [State.OPEN]
         is_overdue = time.monotonic() - pending.progressed_at > context.settings.barrier_timeout_s
         if is_ready or is_begun or (is_overdue and not self._pool.running):
             pending.progressed_at, pending.is_ready = time.monotonic(), True

@@ -130,9 +130,10 @@ def _take_pruned(tuner: Any) -> list[Any]:
 
 
 def _decide(context: CompileContext, candidates: Candidates, key: dict[str, str], *, may_defer: bool) -> AutotuneResult:
+    """`may_defer` is false for a key that has been met before, and given a provisional config in the background."""
     if reason := candidates.why_on_every_rank():
         return _tune_on_every_rank(context, candidates, reason)
-    tuning = candidates.tuning
+    tuning, label = candidates.tuning, f"tuned kernel {candidates.name}"
     for _ in candidates.configs:
         timed_here: list[AutotuneResult] = []
         result = results.find(context, tuning)
@@ -141,6 +142,7 @@ def _decide(context: CompileContext, candidates: Candidates, key: dict[str, str]
             if device.is_capturing():
                 return ON_EVERY_RANK
             if may_defer and tuning is candidates.tuning and (choice := _tune_in_background(candidates)):
+                miss_reasons.note_if_late(context, label, key, is_new=True, warn=context.membership.rank == 0)
                 return choice
             _help_compile(context, candidates, tuning)
             if may_defer and context.provisional is not None and (choice := _choose_provisionally(candidates, key)):
@@ -151,8 +153,7 @@ def _decide(context: CompileContext, candidates: Candidates, key: dict[str, str]
                 candidates.cancel()
         if result is ON_EVERY_RANK:
             return _tune_on_every_rank(context, candidates, "its timer or a hook communicates")
-        if tuning is candidates.tuning:
-            label = f"tuned kernel {candidates.name}"
+        if may_defer and tuning is candidates.tuning:
             miss_reasons.note_if_late(context, label, key, is_new=result.is_new, warn=bool(timed_here))
         if result.winner in (own.winner for own in timed_here) or candidates.fits(result.winner):
             return result

@@ -133,7 +133,9 @@ def agree(context: CompileContext, tuning: Tuning, measure: Callable[[Build], Au
     # Timing synchronises. A pending receive from a rank that then waited for our result would deadlock us.
     outcome = cache.get_or_claim(entry_key, before_claim=_synchronize)
     if isinstance(build := outcome, Build):
-        with build.abandoned_on_error():
+        with build.abandoned_on_error(), contextlib.ExitStack() as stack:
+            stack.callback(context.measuring.discard, build)
+            context.measuring.add(build)
             files = (result := measure(build)).files()
             if not (claims or result.is_reusable):
                 build.abandon()

@@ -102,7 +102,6 @@ class WorkerProcesses:
     def _stop_server(self) -> None:
         if self._server:
             (process, requests), self._server = self._server, None
-            process.terminate()
             _hang_up(requests)
             try:
                 process.wait(_STOP_S)

@@ -10,7 +10,6 @@ import select
 import shutil
 import signal
 import socket
-import sys
 import tempfile
 import traceback
 from multiprocessing.connection import Connection
@@ -18,8 +17,8 @@ from multiprocessing.connection import Connection
 from . import worker
 
 _CHECK_MS = 200
-# A scheduler sends these to all of a job's processes, so that the rank can save a checkpoint and go on.
-_MEANT_FOR_THE_RANK = (signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+# A scheduler sends these to all of a job's processes, and the rank may go on to save a checkpoint.
+_MEANT_FOR_THE_RANK = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
 class _Worker:
@@ -51,7 +50,6 @@ class _Worker:
 
     def _run(self, others: list[socket.socket]) -> None:
         os.setpgid(0, 0)
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         for other in others:
             other.close()
         tempfile.tempdir = self._folder
@@ -64,7 +62,6 @@ def main(descriptor: int, rank_pid: int, folder: str) -> None:
     for number in _MEANT_FOR_THE_RANK:
         signal.signal(number, signal.SIG_IGN)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # The rank may ignore it, and no child could then be reaped.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     requests = socket.socket(fileno=descriptor)
     workers: list[_Worker] = []
     try:

@@ -74,8 +74,6 @@ def serve(connection: Connection) -> None:
     from triton.compiler import compiler
 
     setup: Setup = connection.recv()
-    if setup.is_background:
-        os.nice(_LOWEST_PRIORITY)
     os.environ.clear()
     os.environ.update(setup.variables)
     for name, group in knob_groups().items():
@@ -86,6 +84,8 @@ def serve(connection: Connection) -> None:
         connection.send(f"its compiler is {own}, and the rank's is {setup.fingerprint}")
         return
     connection.send(None)
+    if setup.is_background:
+        os.nice(_LOWEST_PRIORITY)
     stages: dict[str, Any] = {}
     backend.add_stages(stages, options, *setup.stage_arguments)
     text, metadata = connection.recv()

@@ -25,8 +25,6 @@ Stage = Callable[[Any, dict[str, Any]], Any]
 _MLIR_STAGES = ["ttir", "ttgir", "llir"]  # They pass a module on, and so run in one process. Later ones pass text.
 _BACK_END_OPTIONS = frozenset({"num_warps", "num_stages"})
 
-_front_end_lock = threading.Lock()  # Front ends hold the GIL, so several at once would only slow the rank's own thread.
-
 
 @dataclass
 class CandidateCompile:
@@ -65,7 +63,7 @@ class CandidateCompile:
             return make_ir(source, *args, **kwargs)
         options = self._options
         others = {name: value for name, value in vars(options).items() if name not in _BACK_END_OPTIONS}
-        with _front_end_lock:
+        with self.context.front_end_lock:
             if self.context.pool.closed:
                 raise Cancelled
             if (key := (source.hash(), repr(others))) in self.front_ends:

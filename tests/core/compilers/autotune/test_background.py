@@ -1,5 +1,6 @@
 """`background_tuning`. The background's compiles are held in `ptxas` until a test lets them go. Timings are made up."""
 
+import itertools
 import os
 
 import psutil
@@ -194,6 +195,27 @@ def test_a_warm_up_does_not_wait_for_the_candidates(cluster):
             return kernels.launch_tuned(tuner), train_until_tuned(rank, tuner)[-1]
 
     assert cluster.run(scenario, ranks=2, nodes=2).values == [(QUICKEST, WINNER)] * 2
+
+
+@pytest.mark.any_stack
+def test_only_a_key_that_is_new_counts_as_late_and_winners_are_archived_before_the_job_closes(cluster):
+    def scenario(rank):
+        prepare(rank)
+        rank.signal("go")
+        with compile_once.activate(background_tuning=True, archive=(archive := cluster.folder / "archive")) as job:
+            tuner, steps = tuner_of(), itertools.count()
+
+            def step(n):
+                with job.step("train", next(steps)):
+                    return kernels.launch_tuned(tuner, n) == WINNER
+
+            wait_until(lambda: step(32))
+            late = job.report().total.late
+            wait_until(lambda: step(64))
+            wait_until(lambda: sum(path.read_bytes().count(b"winner-") > 0 for path in archive.rglob("*.pack")))
+        return late, [each.cause for each in job.report().total.late]
+
+    assert cluster.run(scenario)[0] == ((), ["n changed from 32 to 64"])
 
 
 @pytest.mark.skipif(TRITON >= (3, 0), reason="is about Triton 2.3")
