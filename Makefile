@@ -30,7 +30,7 @@ test-foundry: $(VENVS)/foundry/.ready
 
 test-gpu: $(VENVS)/gpu/.ready
 	$(<D)/bin/python $(PYTEST) -m gpu tests/end_to_end/test_gpu.py tests/end_to_end/test_gpu_autotune.py \
-		tests/end_to_end/test_cold_start.py tests/end_to_end/test_graphs.py
+		tests/end_to_end/test_cold_start.py tests/end_to_end/test_graphs.py tests/callbacks/test_transformers.py
 
 test-nfs: $(VENVS)/current/.ready
 	PYTHONPATH="tests:$$PYTHONPATH" nice $(<D)/bin/python -m nfs $(ARGS)

@@ -67,7 +67,7 @@ class Driver:
         self._warmed_phases.add(phase)
         return is_wanted
 
-    def warm_up(self, step: Callable[[Any], object], batch: object, model: nn.Module) -> None:
+    def warm_up(self, step: Callable[[Any], object], batch: object, model: nn.Module, *others: object) -> None:
         """Warm up with `step`. Each of the two passes gets a copy of `batch`, made now, while all ranks can skip."""
         copies, skip_reason = [], None
         try:
@@ -76,7 +76,7 @@ class Driver:
             raise_if_from_signal(error)
             skip_reason = f"the batch cannot be copied ({describe(error)})"
         if live := live_activation(self.job):
-            live.warm_up(WarmUp(lambda: step(copies.pop()), [model], self._phase, skip_reason))
+            live.warm_up(WarmUp(lambda: step(copies.pop()), [model, *others], self._phase, skip_reason))
 
     def skip_warm_up(self, reason: str) -> None:
         """Warn that there is no warm-up. The reason must hold on every rank, since the others are not told."""
