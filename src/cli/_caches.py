@@ -7,13 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from ..core.archive import eviction as archive_eviction
+from ..core.archive import survey
 from ..core.archive.storage import Storage
+from ..core.archive.survey import StackContents
 from ..core.cache import eviction
 from ..core.cache.eviction import InductorDir, TritonDir
+from ..core.cache.kernel_facts import facts_of
 from ..core.cache.placement import local_folders, private_name
 from ..core.cache.run_dirs import is_unused
 from ..core.compilers.locations import INDUCTOR, TRITON
 from ..core.settings import Settings
+from ..core.utils.files import read_if_possible
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,15 @@ class NodeView:
 
     def items(self) -> list[StoredItem]:
         return self._wrap(list(self._dir.items()))
+
+    def stacks(self, items: list[StoredItem]) -> list[StackContents]:
+        found: dict[str, StackContents] = {}
+        for path in (Path(item.path) for item in items if isinstance(self._dir, TritonDir)):
+            contents = found.setdefault(path.parent.name, StackContents(path.parent.name))
+            contents.winners += path.name.startswith(survey.WINNER_PREFIX)
+            if facts := facts_of({file.name: read_if_possible(file) or b"" for file in path.glob("*.json")}):
+                contents.facts[facts] += 1
+        return list(found.values())
 
     def find_damage(self, item: StoredItem) -> str | None:
         return self._dir.find_damage(item.source)
@@ -61,6 +74,10 @@ class ArchiveView:
 
     def items(self) -> list[StoredItem]:
         return self._wrap(archive_eviction.list_items(self._storage))
+
+    def stacks(self, items: list[StoredItem]) -> list[StackContents]:
+        found = (survey.contents_of(self._storage, stack) for stack in survey.stacks_in(self._storage))
+        return [contents for contents in found if not contents.is_empty]
 
     def find_damage(self, item: StoredItem) -> str | None:
         return archive_eviction.find_damage(self._storage, item.source)

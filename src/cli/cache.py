@@ -7,15 +7,14 @@ from collections.abc import Callable
 from typing import Any
 
 from ..core import settings as settings_module
-from ..core.archive.location import default_archive
 from ..core.archive.storage import is_url, open_storage, without_password
-from ..core.compilers.locations import INDUCTOR, TRITON
+from ..core.archive.survey import StackContents
+from ..core.compilers.locations import archive_address
 from ..core.errors import CompileOnceError
-from ..core.settings import Settings
 from ..core.utils.log import describe
 from ..core.utils.parsing import OFF
 from ..core.utils.text import table
-from . import _caches, _common
+from . import _caches, _common, _import
 from ._caches import ArchiveView, CacheView, StoredItem
 
 _KEPT = "What a live job uses stays, and so does a pack that any job has used in the last 15 minutes."
@@ -26,10 +25,11 @@ def register(commands: _common.Commands) -> None:
     details = "With neither --cache-dir nor --archive, this acts on all that a job started here would use."
     parser = commands.add_parser("cache", help=summary, description=details)
     actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
-    stats = _common.command(actions, "stats", _stats, "show where they are, and how large")
+    stats = _common.command(actions, "stats", _stats, "show where they are, how large, and what they hold")
     verify = _common.command(actions, "verify", _verify, "check every checksum", "Exit 1 means that some are damaged.")
     prune = _common.command(actions, "prune", _prune, "remove the least recently used, down to the limits", _KEPT)
     clear = _common.command(actions, "clear", _clear, "remove all that compile-once has stored", _KEPT)
+    _import.register(actions)
     for each in (stats, verify, prune, clear):
         each.add_argument("--cache-dir", metavar="FOLDER", help="act on the node caches that this cache_dir has")
         each.add_argument("--archive", metavar="FOLDER_OR_URL", help="act on this archive")
@@ -43,11 +43,33 @@ def _stats(arguments: argparse.Namespace) -> int:
     def row(view: CacheView) -> dict[str, Any]:
         items = view.items()
         figures = {"items": len(items), "in_use": sum(item.in_use for item in items), "bytes": _size(items)}
-        return figures | {"limit_bytes": view.limit_bytes}
+        return figures | {"limit_bytes": view.limit_bytes, "stacks": list(map(_stack_row, view.stacks(items)))}
 
     rows = _row_per_cache(arguments, row)
     cells = [(r["kind"], r["items"], r["in_use"], _mb(r["bytes"]), _mb(r["limit_bytes"]), r["place"]) for r in rows]
-    return _print_rows(arguments, rows, table([("kind", "items", "in use", "size", "limit", "place"), *cells]))
+    lines = table([("kind", "items", "in use", "size", "limit", "place"), *cells])
+    stacks = [
+        (row["kind"], each["stack"], ", ".join(each["triton"]) or "?", each["winners"], _by_gpu(each["entries"]))
+        for row in rows
+        for each in row["stacks"]
+    ]
+    if stacks:
+        lines += ["", *table([("kind", "stack", "Triton", "winners", "kernels"), *stacks])]
+    return _print_rows(arguments, rows, lines)
+
+
+def _stack_row(contents: StackContents) -> dict[str, Any]:
+    entries = {gpu: sum(n for facts, n in contents.facts.items() if facts.gpu == gpu) for gpu in contents.gpus()}
+    return {
+        "stack": contents.stack,
+        "triton": contents.triton_versions(),
+        "winners": contents.winners,
+        "entries": entries,
+    }
+
+
+def _by_gpu(entries: dict[str, int]) -> str:
+    return ", ".join(f"{count} for {gpu}" for gpu, count in entries.items())
 
 
 def _verify(arguments: argparse.Namespace) -> int:
@@ -110,7 +132,7 @@ def _row_per_cache(arguments: argparse.Namespace, row: Callable[[CacheView], dic
     if arguments.cache_dir or not arguments.archive:
         views += _caches.node_views(settings, elsewhere=not arguments.cache_dir)
     rows = [{"kind": view.kind, "place": view.place} | row(view) for view in views]
-    if (arguments.archive or not arguments.cache_dir) and (location := _archive_address(settings)):
+    if (arguments.archive or not arguments.cache_dir) and (location := archive_address(settings)):
         try:
             storage = open_storage(location, trust_others=True)  # Packs are only checked here, never loaded.
             if (missing := storage.missing()) == "bucket":
@@ -123,13 +145,6 @@ def _row_per_cache(arguments: argparse.Namespace, row: Callable[[CacheView], dic
             message = f"the archive {location} cannot be reached ({describe(error)}): check its address and your keys"
             raise CompileOnceError(without_password(message)) from error
     return rows
-
-
-def _archive_address(settings: Settings) -> str | None:
-    if settings.archive is not None:
-        return None if settings.archive == OFF else str(settings.archive)
-    defaults = (default_archive(cache.wanted(settings)) for cache in (TRITON, INDUCTOR))
-    return next((str(path) for path in defaults if path.is_dir()), None)
 
 
 def _size(items: list[StoredItem]) -> int:

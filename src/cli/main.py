@@ -1,6 +1,8 @@
 """Parses the command line and runs one subcommand."""
 
 import argparse
+import os
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -10,6 +12,13 @@ from . import cache, doctor, report, run, shm
 from ._common import CANNOT_RUN, OK
 
 
+class _KeepAsTyped(argparse.Action):
+    """Stores an option with its own spelling, so that `run` can pass it on."""
+
+    def __call__(self, _: object, namespace: argparse.Namespace, value: object, option: str | None = None) -> None:
+        setattr(namespace, self.dest, f"{option}={value}")
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="compile-once",
@@ -17,6 +26,8 @@ def make_parser() -> argparse.ArgumentParser:
         epilog="Exit codes: 0 for success, 1 if a check found trouble, 2 if the command could not be carried out.",
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {own_version()}")
+    # DeepSpeed and torch.distributed.launch put this before the program's own arguments.
+    parser.add_argument("--local_rank", "--local-rank", action=_KeepAsTyped, metavar="N", help=argparse.SUPPRESS)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for subcommand in (doctor, run, cache, report, shm):
         subcommand.register(commands)
@@ -27,6 +38,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = make_parser().parse_args(argv)
     try:
         outcome = arguments.handler(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:  # As in `compile-once report report.json | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it again as it exits.
+        return 128 + signal.SIGPIPE
     except CompileOnceError as error:
         print(f"compile-once: {error}", file=sys.stderr)
         return CANNOT_RUN

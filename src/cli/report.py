@@ -78,7 +78,8 @@ def _findings(saved: SavedReport, top: int) -> dict[str, Any]:
         "total": asdict(total),
         "ranks": {rank: asdict(figures) for rank, figures in saved.report.ranks.items()},
         "slowest": [
-            {"name": event.label, "seconds": event.seconds, "rank": rank, "waited_s": waits.get(event.entry, {})}
+            {"name": event.label, "config": event.config, "seconds": event.seconds, "rank": rank}
+            | {"waited_s": waits.get(event.entry, {})}
             for rank, event in builds[:top]
         ],
         "misses": [{"name": name, "count": count, "why": why} for (name, why), count in misses.most_common(top)],
@@ -86,16 +87,20 @@ def _findings(saved: SavedReport, top: int) -> dict[str, Any]:
 
 
 def _lines(saved: SavedReport, findings: dict[str, Any]) -> Iterator[str]:
-    total = saved.report.total
     yield saved.report.summary()
-    yield f"Over all ranks, {total.saved_s:.1f} s of building was saved, and {total.wait_s:.1f} s was spent waiting."
+    if saved_s := max((figures.saved_s for figures in saved.report.ranks.values()), default=0.0):
+        yield f"On the rank that gained most, {saved_s:.1f} s of building was saved."
     yield from ("", *str(saved.report).splitlines())
     if slowest := findings["slowest"]:
-        rows = [(f"{row['seconds']:.2f}", row["rank"], _waiters(row["waited_s"]), row["name"]) for row in slowest]
+        rows = [(f"{row['seconds']:.2f}", row["rank"], _waiters(row["waited_s"]), _name(row)) for row in slowest]
         yield from ("", *table([("seconds", "by rank", "waited for by", "slowest"), *rows]))
     if misses := findings["misses"]:
         causes = [(row["count"], row["name"], row["why"]) for row in misses]
         yield from ("", *table([("misses", "of", "because"), *causes]))
+
+
+def _name(row: dict[str, Any]) -> str:
+    return f"{row['name']} ({row['config']})" if row["config"] else str(row["name"])
 
 
 def _waiters(waited_s: dict[int, float]) -> str:
@@ -130,7 +135,12 @@ def _trace(saved: SavedReport) -> Iterator[dict[str, Any]]:
                 yield process | {"tid": tid, "ph": "M", "name": "thread_name", "args": {"name": event.lane}}
             start = round((event.ended_at - event.seconds - first) * 1e6)
             span = {"ph": "X", "dur": int(event.seconds * 1e6)} if event.seconds else {"ph": "i", "s": "t"}
-            notes = {"entry": event.entry, "why": event.why or None, "from rank": event.peer}
+            notes = {
+                "entry": event.entry,
+                "why": event.why or None,
+                "config": event.config or None,
+                "from rank": event.peer,
+            }
             yield (process | span) | {
                 "tid": lanes[rank, event.lane],
                 "name": f"{_VERBS.get(event.what, event.what)} {event.label}",

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from .background import BackgroundTasks
+from .cache.stock_cache import mention_once
 from .compilers.context import CompileContext, reset_context_after_fork, set_context
 from .compilers.inductor import async_compile
 from .compilers.inductor.codecache import CodeCacheHooks
@@ -25,8 +26,11 @@ from .exchange.worker_env import WorkerEnv
 from .guards import extensions, fork, jit_caches, streaming
 from .patches import Patches
 from .report import Figures, Report
-from .reporting.phases import Phases
+from .reporting.advice import advice_for
+from .reporting.phases import SETUP, Phases
 from .reporting.progress import Progress
+from .reporting.publisher import Publisher
+from .reporting.start_clock import StartClock
 from .reporting.stats import Stats
 from .settings import Settings
 from .utils.faults import Faults
@@ -36,6 +40,7 @@ from .utils.text import plural
 if TYPE_CHECKING:
     from .warmup.passes import WarmUp
 
+_STOCK_CACHE_S = 0.5
 _COMPILER_GUARD = ("hooking into the compilers", "each rank compiles for itself")
 
 
@@ -55,12 +60,13 @@ class Activation:
         self.faults = Faults(strict=self.settings.strict)
         self.phases = Phases()
         self.context: CompileContext | None = None
-        self._recompiles = RecompileMonitor()
         self._patches = Patches()
+        self._recompiles = RecompileMonitor(self._patches)
+        self._clock: StartClock | None = None
         self._cleanup = contextlib.ExitStack()  # Closes what has been started, last first.
         self._background: BackgroundTasks | None = None
         self._pid = os.getpid()
-        self._has_announced = False
+        self._has_announced = self._has_given_size = False
         self._summarised_figures: Figures | None = None
         self.is_open = True
         try:
@@ -76,11 +82,13 @@ class Activation:
         extensions.install(patches, faults)
         compilers = CompilerHooks(settings, patches, faults)
         worker_env = None if (is_worker := _is_worker_of_a_rank()) else self._install(compilers)
+        self._worker_env = worker_env
         self._stats = stats = Stats(worker_env.journal if worker_env else None)
         self._cleanup.callback(stats.counts)  # Reads the workers' journal before its folder is removed.
         self.membership = Membership(settings, faults, worker_env, listener=self)
+        self._publisher = Publisher(settings, self.membership, stats, faults, self.figures)
         if is_worker:  # Its rank logs the opening line and the summary.
-            self._has_announced, self._summarised_figures = True, self.figures()
+            self._has_announced, self._has_given_size, self._summarised_figures = True, True, self.figures()
             return
         with faults.guard(*_COMPILER_GUARD):
             if worker_env:
@@ -89,15 +97,15 @@ class Activation:
                 set_context(self.context)
         with faults.guard("looking after the caches", "they are neither pruned nor archived"):
             placements = compilers.placements
-            self._background = BackgroundTasks(settings, placements, self.context, self.membership, stats, faults)
+            self._background = BackgroundTasks(settings, placements, self.context, self.membership, faults)
             self._cleanup.callback(self._background.close)
-            if self.context:
-                self.context.after_background_tuning = self._background.after_tuning
         self._cleanup.callback(self.membership.disconnect)
         with faults.guard("hooking into Inductor's files", "they are neither checked nor archived"):
             CodeCacheHooks(patches, faults, stats, self._background.graphs if self._background else lambda: None)
         with faults.guard("watching for the process group", "its store is joined at the first barrier"):
             process_group.watch(patches, on_init=self._on_group_init, on_destroy=self._on_group_destroy)
+        self._clock = StartClock(stats, self._on_tick)
+        self._cleanup.callback(self._clock.close)
         self.join()
         atexit.register(self._at_exit)
 
@@ -105,11 +113,12 @@ class Activation:
         """Place all caches and patch the compilers. Returns `None` if kernels cannot be shared."""
         moved = jit_caches.install(self.settings, self._patches, self.faults)
         if parent := WorkerEnv.inherited():
+            parent.note_rank()
             parent.restore_user_variables()
         set_context(None)
         with self.faults.guard(*_COMPILER_GUARD):
             compilers.install(share_of_cpus=lambda: self.membership.share_of_cpus())
-        self._placements = compilers.placements | moved
+        self._placements, self._stock_dir = compilers.placements | moved, compilers.stock_dir
         return compilers.worker_env
 
     def join(self) -> None:
@@ -132,10 +141,15 @@ class Activation:
 
     def announce(self) -> None:
         """Log the opening line once. It is put off until the rank is known or the first work arrives."""
-        if self._has_announced:
+        is_first, self._has_announced = not self._has_announced, True
+        # Importing a package can start Triton before a launcher has said how many ranks there will be.
+        gives_size = self.membership.knows_size and not self._has_given_size
+        self._has_given_size |= gives_size
+        if not (is_first or gives_size) or self.membership.rank != 0:
             return
-        self._has_announced = True
-        if self.membership.rank != 0:
+        size = f" on {plural(self.membership.world_size, 'rank')}" * gives_size
+        if not is_first:
+            log.info("the job runs%s", size)
             return
         places = "; ".join(
             f"{name}'s cache is {place.folder}" + (f", as {place.wanted} {place.reason}" if place.reason else "")
@@ -143,15 +157,33 @@ class Activation:
         )
         if self.context and self.context.archive:
             places += f"; the archive is {self.context.archive.location.name}"
-        what = "sharing Triton kernels" if self.context else "guarding forks only, with no usable Triton,"
-        log.info("%s on %s; %s", what, plural(self.membership.world_size, "rank"), places)
+        what = "sharing Triton kernels" if self.context else "with no usable Triton, guarding forks only"
+        log.info("%s%s; %s", what, size, places)
         if self.context:
             self._cleanup.callback(Progress(self._stats).close)
+            if self._stock_dir:  # On a thread, since it may be on a network mount that does not answer.
+                folders = self._stock_dir, self.context.cache.root
+                thread = threading.Thread(target=mention_once, args=folders, name="compile-once-stock", daemon=True)
+                thread.start()
+                thread.join(_STOCK_CACHE_S)
 
     def figures(self) -> Figures:
-        not_shared = tuple(self.context.not_shared) if self.context else ()
-        counts = Figures.from_dict(self._stats.counts())
-        return dataclasses.replace(counts, late=tuple(self.phases.late), not_shared=not_shared)
+        context, clock, archive = self.context, self._clock, self.context.archive if self.context else None
+        figures = dataclasses.replace(
+            Figures.from_dict(self._stats.counts()),
+            late=tuple(self.phases.late),
+            not_shared=tuple(context.not_shared) if context else (),
+            starts=clock.starts() if clock else (),
+            waited_s=clock.waited_s() if clock else 0.0,
+            archive_miss=archive.why_missed(context.gpu) if context and archive else "",
+            **self._recompiles.figures(),
+        )
+        return dataclasses.replace(figures, advice=advice_for(figures, self.settings, has_archive=bool(archive)))
+
+    def _on_tick(self, is_due: bool, has_settled: bool) -> None:
+        if has_settled:
+            self.announce()
+        self._publisher.on_tick(is_due, has_settled)
 
     def report(self, *, fresh: bool = True) -> Report:
         if self._pid != os.getpid():
@@ -165,7 +197,7 @@ class Activation:
                 note_if_unsupported(self.context)
 
     @contextlib.contextmanager
-    def scope(self) -> Iterator[None]:
+    def scope(self, phase: str = SETUP) -> Iterator[None]:
         """A block in which kernels are expected to compile, with collective timeouts stretched. It waits for no one."""
         self.join()
         self.announce()
@@ -179,9 +211,10 @@ class Activation:
                     stack.callback(alarm.cancel)
             stack.enter_context(self.phases.expecting_compiles())
             try:
-                yield
+                with self._clock.first_step(phase) if self._clock else contextlib.nullcontext():
+                    yield
             finally:
-                self.membership.post_figures(self.figures())
+                self._publisher.post()
                 if self._background:
                     self._background.after_scope()
 
@@ -232,6 +265,8 @@ class Activation:
     def close(self, *, failed: bool = False) -> None:
         try:
             if self.is_owner:
+                if self._clock:
+                    self._clock.close()
                 if self.context:
                     self.context.close()
                     note_if_unsupported(self.context)
@@ -241,7 +276,7 @@ class Activation:
 
     def _at_exit(self) -> None:
         # A process that only started the ranks, as under ddp_spawn, logs no summary.
-        if not self._has_announced:
+        if not self._has_announced and (not self._worker_env or self._worker_env.has_started_ranks()):
             self._summarised_figures = self.figures()
         self.close()
 
@@ -253,15 +288,14 @@ class Activation:
             return
         self._summarised_figures = own
         self.announce()
+        self._publisher.post()
         self.membership.leave(own, wait_for_peers=wait_for_peers)
         report = self.membership.report(own) if self.membership.rank == 0 else None
         if self._background:
             self._background.on_leave()
-        self.membership.disconnect()
         if report:
-            log.info("%s", report.summary())
-            if self._background:
-                self._background.save(report)
+            self._publisher.publish(report)
+        self.membership.disconnect()
 
     def _tear_down(self) -> None:
         if self.is_owner:
@@ -277,6 +311,8 @@ class Activation:
         if self.is_owner:
             self.join()
         else:  # A child that was forked to be a rank, as by Lightning's ddp_fork.
+            if self._worker_env:
+                self._worker_env.note_rank()
             self._tear_down()
             self._start()
 

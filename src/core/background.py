@@ -1,7 +1,6 @@
-"""A rank's background work: writing the archive, evicting from the node's caches, and saving the report."""
+"""A rank's background work: writing the archive, and evicting from the node's caches."""
 
 from collections.abc import Mapping
-from pathlib import Path
 
 from .archive.graph_vote import GraphVote
 from .archive.graph_writer import GraphWriter
@@ -11,9 +10,6 @@ from .cache.placement import Placement, private_name
 from .compilers.context import CompileContext
 from .exchange.membership import Membership
 from .exchange.session import Session
-from .report import Report
-from .reporting.collector import EventCollector
-from .reporting.stats import Stats
 from .settings import Settings
 from .utils.faults import Faults
 
@@ -27,12 +23,10 @@ class BackgroundTasks:
         placements: Mapping[str, Placement],
         context: CompileContext | None,
         membership: Membership,
-        stats: Stats,
         faults: Faults,
     ) -> None:
-        self._membership, self._faults = membership, faults
+        self._faults = faults
         self._failed = False
-        self._collector = EventCollector(Path(settings.report_file), stats, faults) if settings.report_file else None
         cache_dirs = [
             TritonDir(found.folder) if compiler == "Triton" else InductorDir(found.folder / private_name())
             for compiler, found in placements.items()
@@ -66,26 +60,15 @@ class BackgroundTasks:
             self._flush(final=False)
             self._evictor.evict_if_needed()
 
-    def after_tuning(self) -> None:
-        """Background tuning ends between scopes, and the job may be killed before the next."""
-        if self._writer:
-            self._writer.request_flush()
-
     def before_leaving(self, *, failed: bool) -> None:
         """Rank 0 starts to write the archive now, while the other ranks can still upload their entries."""
         self._failed = failed
         self._flush(final=not failed)
 
     def on_leave(self) -> None:
-        """Fetch the other ranks' events and finish the archive, which both need the store."""
-        if self._collector:
-            self._collector.fetch(self._membership.session)
+        """Finish the archive, which needs the store."""
         if self._writer:
             self._writer.finish(failed=self._failed)
-
-    def save(self, report: Report) -> None:
-        if self._collector:
-            self._collector.save(report)
 
     def close(self) -> None:
         if self._writer:
@@ -94,7 +77,5 @@ class BackgroundTasks:
         self._evictor.close()
 
     def _flush(self, *, final: bool) -> None:
-        if self._collector:
-            self._collector.post(self._membership.session)
         if self._writer:
             self._writer.request_flush(final=final)

@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from . import settings as settings_module
@@ -27,22 +28,34 @@ def activate(**keywords: Any) -> "Job":
     """Start compiling each Triton kernel once per job, until the returned job is closed or the process ends.
 
     Call it before the model is built, and before or after `init_process_group`. The keywords are the fields of
-    `Settings`. Activations nest: the outermost one owns the hooks and the settings.
+    `Settings`. Activations nest: the outermost one owns the hooks and the settings. In a notebook, a cell's call
+    replaces that of an earlier cell, unless that was used in a `with` block which is still running.
     """
     global _outermost
     settings = settings_module.resolve(keywords)
+    is_typed = _is_typed(sys._getframe(1))
     if _outermost and _outermost._activation and not _outermost.closed:
-        if _outermost._activation.is_owner:
+        is_repeated = is_typed and _outermost._is_replaceable
+        if _outermost._activation.is_owner and is_repeated and settings == _outermost.settings:
+            return _outermost
+        if _outermost._activation.is_owner and not is_repeated:
             _warn_of_ignored(settings_module.validate(keywords), settings, _outermost.settings)
             return Job(_outermost.settings, _outermost._activation, owns=False)
-        _outermost.close()  # A copy, inherited by a fork.
+        _outermost.close()  # An earlier cell's, or a copy that was inherited by a fork.
     settings_module.warn_of_unknown_variables()
     if settings.disable:
         return Job(settings, None, owns=False)
     from .activation import Activation
 
     _outermost = Job(settings, Activation(settings), owns=True)
+    _outermost._is_replaceable = is_typed
     return _outermost
+
+
+def _is_typed(caller: FrameType) -> bool:
+    """Whether the call is at the top level of a notebook's cell or of Python's prompt."""
+    is_interactive = "get_ipython" in caller.f_globals or (hasattr(sys, "ps1") and "__file__" not in caller.f_globals)
+    return is_interactive and caller.f_code.co_name.startswith(("<module>", "<cell line"))
 
 
 def _warn_of_ignored(keywords: dict[str, Any], asked: Settings, outer: Settings) -> None:
@@ -61,9 +74,11 @@ class Job:
         self.settings = settings
         self._activation = activation
         self._owns = owns
+        self._is_replaceable = False
         self._last_report: Report | None = None
 
     def __enter__(self) -> "Job":
+        self._is_replaceable = False
         return self
 
     def __exit__(
@@ -92,7 +107,7 @@ class Job:
             return
         from .distributed.barrier import Barrier
 
-        with live.scope(), contextlib.ExitStack() as on_exit:
+        with live.scope(name), contextlib.ExitStack() as on_exit:
             client = live.membership.client()
             barrier = on_exit.enter_context(contextlib.closing(Barrier(client, name))) if client else None
             try:
@@ -121,7 +136,7 @@ class Job:
         if not (live := live_activation(self)):
             yield
             return
-        with live.scope() if live.phases.enter(phase, number) or first else contextlib.nullcontext():
+        with live.scope(phase) if live.phases.enter(phase, number) or first else contextlib.nullcontext():
             try:
                 yield
             except Exception as error:

@@ -192,13 +192,16 @@ BUNDLING = Patch(
 DONATED_BUFFERS = Patch(
     "key that covers a backward graph's donated buffers", Target(f"{_CODECACHE}:compiled_fx_graph_hash", since=(2, 6))
 )
+OLDEST_EARLY_BACKWARD = (2, 11)
 _BACKWARD = "lowering of the backward graph beside the forward"
 AUTOGRAD_COMPILE = Patch(
-    _BACKWARD, Target(f"{_GRAPH_COMPILE}:aot_stage2_autograd", since=(2, 11), until=NEWEST_INDUCTOR)
+    _BACKWARD, Target(f"{_GRAPH_COMPILE}:aot_stage2_autograd", since=OLDEST_EARLY_BACKWARD, until=NEWEST_INDUCTOR)
 )
-PARTITION = Patch(_BACKWARD, Target(f"{_GRAPH_COMPILE}:_aot_stage2a_partition", since=(2, 11), until=NEWEST_INDUCTOR))
+PARTITION = Patch(
+    _BACKWARD, Target(f"{_GRAPH_COMPILE}:_aot_stage2a_partition", since=OLDEST_EARLY_BACKWARD, until=NEWEST_INDUCTOR)
+)
 FORWARD_COMPILE = Patch(
-    _BACKWARD, Target(f"{_GRAPH_COMPILE}:_aot_stage2b_fw_compile", since=(2, 11), until=NEWEST_INDUCTOR)
+    _BACKWARD, Target(f"{_GRAPH_COMPILE}:_aot_stage2b_fw_compile", since=OLDEST_EARLY_BACKWARD, until=NEWEST_INDUCTOR)
 )
 BUNDLED_KERNELS = Patch(
     "check of a cached graph's kernels",
@@ -263,10 +266,19 @@ LIGHTNING_STRATEGY = Patch(
     ),
     is_temporary=True,
 )
+TRANSFORMERS_TRAINER = Patch(
+    "eval scope, warm-up or close after an error under Hugging Face, which wraps them on the trainer's own object",
+    *(
+        Target(f"transformers.trainer:Trainer.{method}")
+        for method in ("train", "evaluation_loop", "training_step", "prediction_step")
+    ),
+    is_temporary=True,
+)
 MUTED_LOGGERS = Patch(
     "muting of a trainer's loggers in a warm-up",
     Target(f"{_LIGHTNING}:Trainer._loggers", is_new=True),
     Target(f"{_LIGHTNING}.trainer.connectors.logger_connector.result:_ResultCollection.log"),
+    Target("transformers.trainer:Trainer.log"),
     Target("composer.loggers:Logger.destinations", is_new=True),
     is_temporary=True,
 )

@@ -12,6 +12,7 @@ from .cache import entry as entry_format
 from .cache.entry import Files
 from .cache.node_cache import Entry, NodeCache, write_files
 from .cache.placement import local_folder
+from .cache.read_only import ReadOnlyCache
 from .cache.usage import Usage
 from .errors import DamagedEntryError
 from .exchange.claims import Claims, Lease, Neighbours
@@ -64,6 +65,7 @@ class SharedCache:
     to_send: Callable[[Files], Files]  # Picks the files of an entry that peers get.
     since: float  # When the job started.
     archive: Callable[[str], Files | None] | None = None  # Reads an entry from it.
+    read_only: ReadOnlyCache | None = None
     usage: Usage | None = None
     has_other_writers: bool = False  # The user's own cache manager writes to the same folders.
 
@@ -245,7 +247,7 @@ class SharedCache:
         return entry or (self._spare.read_intact(key.name) if self._spare else None)
 
     def _from_node(self, key: EntryKey) -> Entry | None:
-        if not (entry := self._read(key)):
+        if not (entry := self._read(key) or self._from_read_only(key)):
             return None
         self._count(key, "received" if self.is_from_this_job(entry) else "cached", entry.files)
         if key.kind is EntryKind.WINNER:
@@ -255,6 +257,13 @@ class SharedCache:
         if claims := self.get_claims():
             claims.offer(key.name, entry.written_at)
         return entry
+
+    def _from_read_only(self, key: EntryKey) -> Entry | None:
+        """What is used is copied to the node's cache, where Inductor and the other nodes look for it."""
+        if self.read_only and (files := self.read_only.read(key.name)):
+            self._count(key, "cached", files)
+            return self._install_with_lock(key, files)
+        return None
 
     def _fetch(self, key: EntryKey, claims: Claims, record: Record) -> Entry | None:
         with self.node_cache.write_lock(key.name):
@@ -342,6 +351,7 @@ class Build:
         self._resources = contextlib.ExitStack()
         self._started = time.monotonic()
         self.why = "its cached copy was damaged" if key.name in cache._found_damaged else ""  # For the report.
+        self.config = ""
 
     @contextlib.contextmanager
     def abandoned_on_error(self) -> Iterator[None]:
@@ -363,7 +373,7 @@ class Build:
         """Start the build's clock. Returns the entry instead if the node has it by now, or the archive has it."""
         cache = self._cache
         with cache.faults.guard("reading the node's cache", _BUILD_LOCALLY):
-            if entry := cache.node_cache.read_intact(self.key.name):
+            if entry := cache.node_cache.read_intact(self.key.name) or cache._from_read_only(self.key):
                 cache._count(self.key, "received", entry.files)
                 return self._publish_and_install(entry.files)
             if entry := self.from_archive():
@@ -412,7 +422,9 @@ class Build:
         self._cache._counted.add(self.key.name)
         self._cache.stats.add(figure := self.key.kind.value)
         seconds = time.monotonic() - self._started
-        self._cache.stats.record(Event(figure, self.key.label, self.key.name, seconds, why=self.why))
+        self._cache.stats.record(
+            Event(figure, self.key.label, self.key.name, seconds, why=self.why, config=self.config)
+        )
         return seconds
 
     def _publish_and_install(self, files: Files) -> Entry:

@@ -23,7 +23,7 @@ from torch.distributed import TCPStore
 import compile_once
 from rig import inductor, kernels
 from rig.damage import DAMAGE, damage
-from rig.ranks import Cluster
+from rig.ranks import Cluster, wait_until
 
 from .schedule import BLOCKS, BROKEN, GRAPH, STORE, TAGS, TUNED
 
@@ -104,7 +104,9 @@ def _do(rank, work):
     rank.gpu.loaded.clear()
     winner = None
     if work == TUNED:
-        winner = kernels.launch_tuned(kernels.tuned(kernels.configs(BLOCKS)))
+        tuner = kernels.tuned(kernels.configs(BLOCKS))
+        wait_until(lambda: kernels.launch_tuned(tuner) and type(tuner.cache) is dict)  # No config is provisional.
+        winner = tuner.best_config.kwargs["BLOCK"]
     elif work == GRAPH:
         _check_compiled_gradients(rank)
     elif work == BROKEN:

@@ -47,8 +47,14 @@ class Schedule:
 
 
 def draw(seed):
-    """Every tenth job first trains a compiled model, except on nodes whose disk would fail Inductor itself."""
+    """Every tenth job first trains a compiled model, except on nodes whose disk would fail Inductor itself.
+
+    Another in ten tunes in the background.
+    """
     plan = _draw_kernels(seed)
+    if seed % 10 == 7:
+        work = [[TUNED] * (TUNED not in own) + own for own in plan.work]
+        return replace(plan, work=work, settings=plan.settings | {"background_tuning": True})
     if seed % 10 != 9:
         return plan
     failing = {plan.nodes[rank] for rank in [*plan.disk_errors, plan.wiped] if rank is not None}

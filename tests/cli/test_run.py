@@ -1,9 +1,11 @@
 """`compile-once run`: the script is unedited, and behaves as under plain Python."""
 
+import importlib.metadata
 import importlib.util
 import os
 import re
 import shutil
+import subprocess
 import sys
 import textwrap
 from pathlib import Path
@@ -61,7 +63,7 @@ def test_under_torchrun_it_is_active_before_the_first_import_and_the_arguments_a
     paths = {"PYTHONPATH": os.pathsep.join(sys.path)}
     output = run(cluster, *torchrun(2), "-m", "compile_once", "run", *words, env=paths)
     assert output.count("__main__ got ") == 2 and output.count("train.py', '-m', '--help', '--', 'a b']") == 2
-    assert re.search(r"2 ranks: 1 kernel compiled .*, 1 received", output) and "warning" not in output
+    assert re.search(r"2 ranks: 1 kernel compiled, 1 received", output) and "warning" not in output
 
 
 @pytest.mark.parametrize("form", [["script.py"], ["-m", "script"]])
@@ -85,6 +87,45 @@ def test_the_scripts_exit_code_and_errors_are_its_own(cluster, form):
         (compile_once.CompileOnceError, ("its own",)),
         (ModuleNotFoundError, ("No module named 'no_such_module'",)),
     ]
+
+
+SAVES_LATE = """
+import atexit, pickle, sys, threading
+
+class State: pass
+
+def save(when):
+    print(when, bool(pickle.dumps(State())), sys.argv[1:], __name__)
+
+atexit.register(save, "at exit")
+threading.Thread(target=lambda: (threading.main_thread().join(), save("in a thread"))).start()
+"""
+
+
+@pytest.mark.parametrize("form", [["script.py"], ["-m", "script"], ["folder"]])
+def test_the_scripts_main_outlives_it_and_deepspeeds_argument_reaches_it(cluster, form):
+    (cluster.folder / "folder").mkdir()
+    for name in ("script.py", "folder/__main__.py"):
+        (cluster.folder / name).write_text(SAVES_LATE)
+    stock = run(cluster, sys.executable, *form, "--local_rank=0", "-x")
+    ours = run(cluster, sys.executable, "-m", "compile_once", "--local_rank=0", "run", *form, "-x")
+    assert stock.count("True ['--local_rank=0', '-x'] __main__") == 2
+    assert re.sub(r"\[compile-once\].*\n", "", ours) == stock
+    assert "1 rank: nothing was compiled" in ours
+
+
+def test_a_closed_pipe_prints_no_traceback():
+    reading, writing = os.pipe()
+    os.close(reading)
+    sample = next((Path(__file__).parents[1] / "samples").rglob("report*.json"))
+    command = [sys.executable, "-m", "compile_once", "report", sample]
+    with open(writing) as closed:
+        ended = subprocess.run(command, stdout=closed, stderr=subprocess.PIPE, check=False)
+    assert (ended.returncode, ended.stderr) == (141, b"")
+
+
+def test_the_version_is_the_installed_one():
+    assert compile_once.__version__ == importlib.metadata.version("compile-once")
 
 
 def test_a_copy_without_package_metadata_runs(cluster):

@@ -205,3 +205,19 @@ def test_a_long_compile_shows_progress_on_rank_0(cluster, terminal):
     outcome = cluster.run(scenario, ranks=2)
     assert ("\n[compile-once] |" in outcome.output) == terminal
     assert [sum("compiling for" in line for line in lines) for lines in outcome.logs] == [0 if terminal else 1, 0]
+
+
+@pytest.mark.any_stack
+def test_a_cell_that_is_run_again_owns_the_job_and_may_change_its_settings(cluster):
+    def scenario(rank):
+        names = {"get_ipython": None, "activate": compile_once.activate}
+        exec("first = activate(); again = activate(); again.close()", names)
+        states = [names["first"].closed]
+        exec("job = activate(); job = activate(warmup=True)", names)
+        with compile_once.activate() as callbacks:  # Not typed in a cell, so it nests.
+            states.append(callbacks.settings.warmup)
+        exec("with job: activate().close(); is_open = not job.closed", names)
+        return [*states, names["is_open"], traces.patches()]
+
+    outcome = cluster.run(scenario)
+    assert outcome[0] == [True, True, True, []] and not outcome.warnings

@@ -26,7 +26,9 @@ def install(rank, before=":"):
             (script := rank.run / f"{tool}{rank.index}").write_text(
                 f"""#!/bin/sh
 cd {rank.run}
-ptx=$(printf '%s\\n' "$@" | grep '[.]ptx$') && {{ echo {rank.index} $PPID $(nice) >> assemblies; {before}; }}
+caller=$PPID
+[ "$(cat /proc/$PPID/comm)" = sh ] && caller=$(cut -d' ' -f4 /proc/$PPID/stat)  # Triton 3.1 goes through a shell.
+ptx=$(printf '%s\\n' "$@" | grep '[.]ptx$') && {{ echo {rank.index} $caller $(nice) >> assemblies; {before}; }}
 exec {tools / tool} "$@"
 """
             )

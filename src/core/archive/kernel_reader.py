@@ -11,6 +11,7 @@ from ..cache.entry import Files
 from ..errors import CompileOnceError
 from ..exchange.claims import Claims
 from ..utils.signals import suppress
+from . import survey
 from .formats.kernels import PackIndex
 from .location import ArchiveLocation
 from .storage import Storage
@@ -56,11 +57,23 @@ class KernelReader:
         self._index: PackIndex | None = None
         self._touched: set[str] = set()
         self._has_asked_peers = False
+        self._found: list[survey.StackContents] | None = None
         self.is_usable = True
 
     def prefetch(self) -> None:
         """List the archive now, while the model is being built."""
-        threading.Thread(target=self._find, args=("",), name="compile-once-archive-call", daemon=True).start()
+        threading.Thread(target=self._prefetch, name="compile-once-archive-call", daemon=True).start()
+
+    def why_missed(self, gpu: str | None) -> str:
+        return "" if self._found is None else survey.why_missed(self._found, self.location.stack, gpu)
+
+    def _prefetch(self) -> None:
+        """The survey has a timeout of its own, and no reader waits for it."""
+        self._find("")
+        if self.is_usable:
+            with suppress(Exception):  # The reader reports what is wrong with the archive.
+                storage = _DeadlineStorage(self.location.open, self.location.settings.archive_timeout_s)
+                self._found = survey.survey(cast(Storage, storage), self.location.stack)
 
     def read(self, name: str) -> Files | None:
         if self.is_usable and not self._has_asked_peers:

@@ -44,7 +44,7 @@ def check_name(name: object) -> str:
 
 
 def manifest_of(name: str, files: Files) -> bytes:
-    _check_limits(name, [len(data) for data in files.values()])
+    check_limits(name, [len(data) for data in files.values()])
     listing = [[check_name(file), len(data), digest_of(data)] for file, data in files.items()]
     body = json.dumps({"format": FORMAT, "name": name, "files": listing}).encode()
     return digest_of(body).encode() + b"\n" + body
@@ -116,11 +116,11 @@ def _listing(name: str, manifest: bytes) -> list[tuple[str, int, str]]:
         listing = [(check_name(file), int(size), str(sha)) for file, size, sha in fields["files"]]
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
         raise DamagedEntryError("the manifest cannot be read") from None
-    _check_limits(name, [size for _, size, _ in listing])
+    check_limits(name, [size for _, size, _ in listing])
     return listing
 
 
-def _check_limits(name: str, sizes: list[int]) -> None:
+def check_limits(name: str, sizes: list[int]) -> None:
     if not 0 < len(sizes) <= MAX_FILES or min(sizes) < 0 or sum(sizes) > MAX_BYTES:
         raise DamagedEntryError(
             f"{name} has {len(sizes)} files and {sum(sizes)} bytes; "

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..archive.kernel_reader import KernelReader
 from ..archive.location import ArchiveLocation
+from ..cache.read_only import ReadOnlyCache
 from ..cache.usage import Usage
 from ..exchange.membership import Membership
 from ..exchange.notes import Notes
@@ -49,11 +50,13 @@ class CompileContext:
         root, run_dir = Path(worker_env.root), worker_env.run_dir
         common: dict[str, Any] = {"stats": stats, "faults": faults, "since": worker_env.since}
         common |= {"get_claims": membership.claims, "wait_timeout_s": membership.wait_timeout_s}
+        self.read_only = ReadOnlyCache(Path(worker_env.read_only), worker_env.stack) if worker_env.read_only else None
         self.cache = SharedCache(
             root,
             run_dir,
             to_send=lambda files: files if self.keeps_ir else ir.without_ir(files),
             archive=self.archive.read if self.archive else None,
+            read_only=self.read_only,
             usage=Usage(root.parent, run_dir),
             has_other_writers=self.user_manager is not None,
             **common,
@@ -64,7 +67,7 @@ class CompileContext:
         self.workers = WorkerProcesses(run_dir, is_enabled=self.settings.compile_workers and self.is_rank)
         self.front_end_lock = threading.Lock()  # Front ends hold the GIL, so several at once only slow the rank down.
         self.measuring: set[object] = set()  # The tunings that this process is timing now.
-        self.after_background_tuning: Callable[[], None] = lambda: None
+        self.gpu: str | None = None  # The architecture of the last kernel that was asked for.
         self.on_close = contextlib.ExitStack()
         self.pool = CompileThreadPool(membership.compile_threads, stats)
         self.queue = CompileQueue(self.pool, membership, faults, share_work=self.settings.share_work)

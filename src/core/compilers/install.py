@@ -19,7 +19,7 @@ from ..utils.log import log
 from ..utils.text import plural
 from . import versions
 from .inductor import async_compile
-from .locations import INDUCTOR, TRITON, CompilerCache
+from .locations import INDUCTOR, TRITON, CompilerCache, triton_cache_dir
 from .versions import CACHE_VARIABLE, INDUCTOR_VARIABLE, MANAGER_VARIABLE
 
 _UNSHARED = "kernels are not shared, and each rank has a cache folder of its own"
@@ -30,6 +30,7 @@ class CompilerHooks:
 
     def __init__(self, settings: Settings, patches: Patches, faults: Faults) -> None:
         self.worker_env: WorkerEnv | None = None
+        self.stock_dir: Path | None = None  # Where stock Triton's cache is, if the job does not read it.
         self.placements: dict[str, Placement] = {}
         self.user_manager: type | None = None
         self._settings, self._patches, self._faults = settings, patches, faults
@@ -45,7 +46,8 @@ class CompilerHooks:
         if not versions.triton_installed():
             return
         reason = versions.why_unsupported()
-        triton_dir = self._place(TRITON)
+        stock_dir, triton_dir = triton_cache_dir(), self._place(TRITON)
+        self.stock_dir = None if str(stock_dir) == self._read_only_folder() else stock_dir
         if reason:
             log.warning("%s, so %s", reason, _UNSHARED)
         else:
@@ -87,13 +89,18 @@ class CompilerHooks:
         settings = dataclasses.asdict(self._settings)
         archive = archive_of(self._settings, self.placements.values())
         since = time.time()
-        self.worker_env = WorkerEnv(settings, root.name, str(root), str(run_dir.path), since, self._variables, archive)
+        places = (root.name, str(root), str(run_dir.path))
+        self.worker_env = WorkerEnv(settings, *places, since, self._variables, archive, self._read_only_folder())
         patches.variable(VARIABLE, str(self.worker_env))
         bundles.install(patches)
         inductor_autotune.install(patches)
         for hooks in (pad_mm, select_algorithm, fusion, coordinate_descent, compile_tasks, final_kernels, graph_hooks):
             hooks.install(patches)
         autotune_hooks.install(patches)
+
+    def _read_only_folder(self) -> str:
+        found = self.placements["Triton"]
+        return str(found.wanted) if found.unusable and os.path.isdir(found.wanted) else ""
 
     def _create_run_dir(self) -> LockedDir:
         """A disk that is nearly full, or near its inode quota, can pass the probe and then fail here."""
@@ -110,7 +117,10 @@ class CompilerHooks:
         found = self.placements[cache.name] = cache.place(self._settings)
         chosen, wanted = self._settings.cache_dir, found.wanted
         if found.unusable:
-            log.warning("%s's cache folder %s %s, so %s is used", cache.name, wanted, found.reason, found.folder)
+            still = "; the kernels that it holds are still read" * bool(cache is TRITON and self._read_only_folder())
+            log.warning(
+                "%s's cache folder %s %s, so %s is used%s", cache.name, wanted, found.reason, found.folder, still
+            )
         elif chosen and (network := network_type(wanted)):
             self._faults.warn_once(
                 "cache_dir",

@@ -9,10 +9,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..archive.location import default_archive
 from ..cache import placement
 from ..cache.placement import Placement
 from ..settings import Settings
 from ..shared_cache import SPARE
+from ..utils.parsing import OFF
 from .versions import CACHE_VARIABLE, INDUCTOR_VARIABLE
 
 
@@ -69,3 +71,11 @@ def inductor_cache_dir() -> Path:
 
 TRITON = CompilerCache("Triton", triton_cache_dir, SPARE, is_private=True)
 INDUCTOR = CompilerCache("Inductor", inductor_cache_dir, "spare-inductor", is_private=False)
+
+
+def archive_address(settings: Settings) -> str | None:
+    """The archive that a job started here would use, if that is a chosen one or exists."""
+    if settings.archive is not None:
+        return None if settings.archive == OFF else str(settings.archive)
+    defaults = (default_archive(cache.wanted(settings)) for cache in (TRITON, INDUCTOR))
+    return next((str(path) for path in defaults if path.is_dir()), None)

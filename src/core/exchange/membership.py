@@ -47,6 +47,10 @@ class Membership:
     def rank(self) -> int:
         return launcher.guess_rank() if self._rank is None else self._rank
 
+    @property
+    def knows_size(self) -> bool:
+        return self._rank is not None
+
     def client(self) -> StoreClient | None:
         return self.session.client if self.session and not self.session.client.lost else None
 

@@ -122,6 +122,10 @@ class Session:
             key = f"{self.prefix}/events/{self.rank}"
             self.client.submit(StoreConnection.append, key, text[start : start + CHUNK_BYTES])
 
+    def count_update(self, amount: int) -> int:
+        """A counter by which rank 0 sees that another rank has posted."""
+        return self.client.add(f"{self.prefix}/updates", amount)
+
     def events_of(self, rank: int) -> list[dict[str, Any]]:
         text = self.client.peek(f"{self.prefix}/events/{rank}")
         return [json.loads(line) for line in text.split("\n")[:-1]]

@@ -18,6 +18,7 @@ from .claims import Claims
 from .session import SessionInfo
 
 VARIABLE = "_COMPILE_ONCE_PARENT"
+_STARTED_RANKS = "started-ranks"
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class WorkerEnv:
     since: float  # When the rank activated.
     variables: dict[str, tuple[str, str | None]]  # For each variable that the rank set: its value, and the user's.
     archive: str = ""
+    read_only: str = ""  # The folder of a Triton cache that can only be read.
 
     def __str__(self) -> str:
         return json.dumps(asdict(self))
@@ -51,6 +53,14 @@ class WorkerEnv:
 
     def user_value(self, variable: str) -> str | None:
         return self.variables[variable][1] if variable in self.variables else None
+
+    def note_rank(self) -> None:
+        """A child calls this as it becomes a rank of its own."""
+        with suppress(OSError):
+            (self.run_dir / _STARTED_RANKS).touch()
+
+    def has_started_ranks(self) -> bool:
+        return os.path.exists(self.run_dir / _STARTED_RANKS)
 
     def restore_user_variables(self) -> None:
         """For a child that is a rank of its own, as under Lightning's launcher."""

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import CompileOnceError
-from ..report import COUNTS, Figures, Report
+from ..report import COUNTS, START_PARTS, Figures, Report
 from ..utils.files import write_atomic
 from ..utils.log import describe
 from .stats import Event
@@ -66,9 +66,14 @@ class SavedReport:
         figures = {int(rank): Figures.from_dict(each["figures"]) for rank, each in fields["ranks"].items()}
         events = {int(rank): [Event(**event) for event in each.pop("events")] for rank, each in fields["ranks"].items()}
         numbers = [getattr(each, name) for each in figures.values() for name in COUNTS]
+        for start in (start for each in figures.values() for start in each.starts):
+            numbers += [start.wall_s, *(getattr(start, name) for name in START_PARTS)]
         for event in (event for of_rank in events.values() for event in of_rank):
             numbers += [event.seconds, event.cost_s, event.ended_at, event.peer or 0]
-            if not all(isinstance(text, str) for text in (event.what, event.label, event.entry, event.why, event.lane)):
+            if not all(
+                isinstance(text, str)
+                for text in (event.what, event.label, event.entry, event.why, event.lane, event.config)
+            ):
                 raise ValueError("a name is not text")
         if not all(abs(number) < _MAX_FIGURE for number in numbers):
             raise ValueError("a figure is out of range")

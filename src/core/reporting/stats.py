@@ -31,6 +31,7 @@ class Event:
     why: str = ""  # For a build: why no cache had the entry.
     ended_at: float = field(default_factory=time.time)
     lane: str = field(default_factory=lambda: f"{os.getpid()}/{threading.get_native_id()}")
+    config: str = ""  # For an autotune candidate.
 
 
 class Stats:

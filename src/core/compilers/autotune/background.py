@@ -172,7 +172,6 @@ class BackgroundTuning:
                 if all(each.is_ready and time.monotonic() - each.progressed_at > _UNUSED_S for each in pending):
                     self._thread = None
                     self._log_end(len(pending))
-                    self.context.after_background_tuning()
                     return
             waiting = [each for each in pending if not each.is_ready]
             with self.context.faults.guard("watching the background's compiles", "this rank tunes now"):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ...shared_cache import Build, EntryKey
+from ...utils.log import printable
 from .. import device
 from ..context import CompileContext
 from ..error_notes import explain
@@ -70,8 +71,14 @@ class CompileTasks:
                 with CandidateCompile(self._context, self._front_ends, should_stop, on_crash, is_background).applied():
                     self._compiles[index]()
 
+        build.config = short_text(self._configs[index])
         with explain.collecting():
             compile_state.compile_claimed(build, compile_it)
+
+
+def short_text(config: Any) -> str:
+    values = config.kwargs | {"num_warps": config.num_warps, "num_stages": config.num_stages}
+    return printable(", ".join(f"{name}={value}" for name, value in values.items()))
 
 
 def ended_note(kernel: str) -> str:

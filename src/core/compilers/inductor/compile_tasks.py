@@ -19,6 +19,7 @@ from ... import patch_table
 from ...patches import Patches
 from ...utils.signals import suppress
 from .. import device
+from ..autotune.tasks import short_text
 from ..context import CompileContext, sharing_context
 from ..error_notes import explain
 from ..pool.queue import Batch, Priority, Runner
@@ -141,6 +142,7 @@ def _run(text: str) -> None:
             with suppress(Exception):
                 compile_it = functools.partial(tuner._precompile_config, config)
                 if (key := compile_state.key_of(compile_it)) and (build := context.cache.try_claim(key)):
+                    build.config = short_text(config)
                     compile_state.compile_claimed(build, compile_it)
 
 

@@ -3,11 +3,11 @@
 Progress is that the thread has moved on in its Python code, or that a kernel has been compiled or received.
 """
 
-import sys
 import threading
 import time
 
 from ...shared_cache import Build
+from ...utils.stacks import top_frames
 from ..context import CompileContext
 
 BLOCKED_S = 5.0
@@ -39,7 +39,7 @@ class Watchdog:
         deadline = time.monotonic() + context.settings.barrier_timeout_s  # An endless loop moves too.
         position, counts, blocked_s = None, None, 0.0
         while not self._stop.wait(tick_s) and time.monotonic() < deadline:
-            frame = sys._current_frames()[watched]
+            frame = top_frames()[watched]
             package = str(frame.f_globals.get("__name__")).partition(".")[0]
             has_moved = position != (position := (frame, frame.f_lasti)) or package == _OURS
             blocked_s = 0.0 if has_moved or package in _COMPILING else blocked_s + tick_s

@@ -15,6 +15,7 @@ import triton.runtime.cache as triton_cache
 from triton.runtime.cache import CacheManager, FileCacheManager
 
 from ...cache.entry import without_cost
+from ...cache.kernel_facts import gpu_name
 from ...cache.node_cache import Entry
 from ...shared_cache import Build, EntryKey, EntryKind
 from ...utils.files import write_atomic
@@ -64,6 +65,8 @@ class SharedCacheManager(CacheManager):  # type: ignore[misc]
         is_shared = not state.is_uncached and not _is_overriding()
         if source is not None:
             is_shared &= kernel_key.has_full_key(source, self._context.faults)
+            if arch := getattr(caller.f_locals.get("target"), "arch", None):
+                self._context.gpu = gpu_name(arch)
             self._is_generated = miss_reasons.is_generated(source)
         if state.wants_key_only:
             raise KeyFound(entry_key if is_shared else None)
@@ -97,6 +100,8 @@ class SharedCacheManager(CacheManager):  # type: ignore[misc]
             return self._write_ir_file(filename)
         if not filename.endswith(".so"):
             path: str | None = self._fallback().get_file(filename)
+            return path
+        if self._context.read_only and (path := self._context.read_only.stock_file(self.key, filename)):
             return path
         # Triton 2.3 keeps the launchers of several kernels under one key.
         name = f"{self.key}-{hashlib.sha256(filename.encode()).hexdigest()[:8]}"

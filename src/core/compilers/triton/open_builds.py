@@ -5,13 +5,13 @@ rest, a watcher thread abandons a build once the function that began it is no lo
 """
 
 import os
-import sys
 import threading
 import traceback
 from types import FrameType
 
 from ...shared_cache import Build, EntryKey
 from ...utils.signals import suppress
+from ...utils.stacks import top_frames
 
 _CHECK_S = 0.2
 
@@ -58,13 +58,12 @@ class OpenBuilds:
             before = now
 
     def _orphaned(self) -> list[Build]:
-        builds, top_frames = self._builds.copy(), sys._current_frames()
-        top_frames.pop(threading.get_ident(), None)  # It would keep this frame, and so all the others, in a cycle.
+        builds, frames = self._builds.copy(), top_frames()
+        frames.pop(threading.get_ident(), None)  # It would keep this frame, and so all the others, in a cycle.
         return [
             build
             for build, (thread, caller) in builds.items()
-            if thread not in top_frames
-            or not any(frame is caller for frame, _ in traceback.walk_stack(top_frames[thread]))
+            if thread not in frames or not any(frame is caller for frame, _ in traceback.walk_stack(frames[thread]))
         ]
 
 

@@ -198,11 +198,11 @@ def test_a_warm_up_does_not_wait_for_the_candidates(cluster):
 
 
 @pytest.mark.any_stack
-def test_only_a_key_that_is_new_counts_as_late_and_winners_are_archived_before_the_job_closes(cluster):
+def test_only_a_key_that_is_new_counts_as_late(cluster):
     def scenario(rank):
         prepare(rank)
         rank.signal("go")
-        with compile_once.activate(background_tuning=True, archive=(archive := cluster.folder / "archive")) as job:
+        with compile_once.activate(background_tuning=True) as job:
             tuner, steps = tuner_of(), itertools.count()
 
             def step(n):
@@ -212,7 +212,6 @@ def test_only_a_key_that_is_new_counts_as_late_and_winners_are_archived_before_t
             wait_until(lambda: step(32))
             late = job.report().total.late
             wait_until(lambda: step(64))
-            wait_until(lambda: sum(path.read_bytes().count(b"winner-") > 0 for path in archive.rglob("*.pack")))
         return late, [each.cause for each in job.report().total.late]
 
     assert cluster.run(scenario)[0] == ((), ["n changed from 32 to 64"])

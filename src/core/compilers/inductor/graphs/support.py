@@ -1,9 +1,11 @@
-"""Says so when the installed torch is one on which graphs are not shared."""
+"""Says so when the installed torch is one on which graphs are not shared, or a backward is not lowered early."""
 
+import functools
 import sys
 
 from .... import patch_table
-from ....patch_table import NEWEST_INDUCTOR, OLDEST_INDUCTOR
+from ....patch_table import NEWEST_INDUCTOR, OLDEST_EARLY_BACKWARD, OLDEST_INDUCTOR
+from ....utils.log import log
 from ...context import CompileContext
 
 
@@ -12,7 +14,11 @@ def note_if_unsupported(context: CompileContext) -> None:
     counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
     if not (counters.get("inductor") and context.settings.share_graphs) or context.not_shared:
         return
-    if OLDEST_INDUCTOR <= patch_table.version_of("torch") <= NEWEST_INDUCTOR or not context.membership.claims():
+    if not context.membership.claims():
+        return
+    if OLDEST_INDUCTOR <= (version := patch_table.version_of("torch")) <= NEWEST_INDUCTOR:
+        if version < OLDEST_EARLY_BACKWARD and context.membership.rank == 0:
+            _log_late_backward()
         return
     known = "{}.{} to {}.{}".format(*OLDEST_INDUCTOR, *NEWEST_INDUCTOR)
     context.not_shared.append(
@@ -22,3 +28,8 @@ def note_if_unsupported(context: CompileContext) -> None:
         context.faults.warn_once(
             "graphs", f"graphs are not shared, as {reason}. Set share_graphs=False to accept that."
         )
+
+
+@functools.cache
+def _log_late_backward() -> None:
+    log.info("backward graphs are not lowered beside the forward, as that needs torch %d.%d", *OLDEST_EARLY_BACKWARD)

@@ -86,6 +86,24 @@ def wait_for_a_waiter(rank):
     wait_until(lambda: current_context().membership.claims().count(name, 0))
 
 
+@pytest.mark.skipif(TORCH < (2, 16), reason="compile_on_one_rank is new in torch 2.16")
+def test_ranks_under_compile_on_one_rank_share_a_graph_that_no_other_rank_gets(cluster):
+    """Tensors on the CPU have no device index, so this does not show that the setting removes it."""
+
+    def work(rank):
+        config("compiler").compile_on_one_rank = rank.index < 2
+        check_output()
+
+    lowered = [graphs for graphs, _ in cluster.run(job_of(work), ranks=3, nodes=3, env=NO_WORKERS)]
+    assert lowered[0] + lowered[1] == lowered[2] == ["forward"]
+
+
+@pytest.mark.skipif(TORCH >= (2, 11), reason="the backward is lowered early from torch 2.11")
+def test_an_older_torch_says_that_the_backward_is_not_lowered_early(cluster):
+    outcome = cluster.run(job_of(lambda _: check_output()), ranks=2, nodes=2, env=NO_WORKERS)
+    assert outcome.log.count("backward graphs are not lowered beside the forward, as that needs torch 2.11") == 1
+
+
 @pytest.mark.parametrize("library", [False, True])
 def test_a_backward_graph_cached_with_donated_buffers_is_not_used_under_retain_graph(cluster, library):
     def training(passes):
