@@ -29,7 +29,10 @@ class Settings:
     """The settings of a job, after validation."""
 
     cache_dir: str | os.PathLike[str] | None = _setting(
-        None, as_folder, "Folder for Triton's and Inductor's caches on each node. Unset, their own folders are probed."
+        None,
+        as_folder,
+        "Folder for Triton's and Inductor's caches on each node. By default each stays where it is, if that is local "
+        "and works.",
     )
     cache_limit_gb: float = _setting(
         20.0, as_size, "Size of each of those two caches, past which the least recently used entries are removed."
@@ -40,7 +43,8 @@ class Settings:
     archive: str | os.PathLike[str] | bool | None = _setting(
         None,
         as_archive,
-        "Folder or fsspec URL from which new nodes start warm, or `off`. Unset: where a cache was on a network mount.",
+        "Folder or fsspec URL from which new nodes start warm, or `off`. By default only a cache on a network mount "
+        "gets one.",
     )
     archive_read_only: bool = _setting(False, as_flag, "Take from the archive, and write nothing to it.")
     archive_trust_others: bool = _setting(

@@ -71,6 +71,8 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         for settings in ({"warmup": True}, {}, None):
             callbacks = [] if settings is None else [CompileOnce(**settings)]
+            if settings is None:  # Stock's compiles are not counted.
+                os.environ[compile_log.VARIABLE] = os.devnull
             (each := trainer(folder, *callbacks, ddp_backend="gloo")).train()
             found.append(results(each))
     sys.stdout.write(f"rank {rank} equals stock: {found[0] == found[1] == found[2]}, with weights {found[0][0]}\n")

@@ -15,10 +15,15 @@ class ReadOnlyCache:
     """Nothing in its folder is changed, and no lock is taken there."""
 
     def __init__(self, folder: Path, stack: str) -> None:
-        self._folder = folder
-        # The image may have been built by another user than the one who runs it.
-        roots = (each / f"v{entry_format.FORMAT}" / stack for each in sorted(folder.glob("compile-once-*")))
-        self._own = [NodeCache(root, staging=root) for root in roots if os.path.isdir(root)]
+        self._folder, self._holds_code = folder, False
+        self._own: list[NodeCache] = []
+        with suppress(OSError):
+            self._holds_code = not os.statvfs(folder).f_flag & os.ST_NOEXEC
+            # The image may have been built by another user than the one who runs it.
+            for user in dict.fromkeys((os.getuid(), folder.stat().st_uid, 0)):
+                root = folder / f"compile-once-{user}" / f"v{entry_format.FORMAT}" / stack
+                if os.path.isdir(root) and root.stat().st_uid == user:
+                    self._own.append(NodeCache(root, staging=root))
 
     def read(self, name: str) -> Files | None:
         for cache in self._own:
@@ -30,4 +35,4 @@ class ReadOnlyCache:
 
     def stock_file(self, key: str, name: str) -> str | None:
         """A launcher that stock Triton built. An image that has it need not have a C compiler."""
-        return str(path) if os.path.isfile(path := self._folder / key / name) else None
+        return str(path) if self._holds_code and os.path.isfile(path := self._folder / key / name) else None

@@ -99,8 +99,10 @@ class CompilerHooks:
         autotune_hooks.install(patches)
 
     def _read_only_folder(self) -> str:
+        """A folder that was left for another reason, such as another user's files in it, is not read."""
         found = self.placements["Triton"]
-        return str(found.wanted) if found.unusable and os.path.isdir(found.wanted) else ""
+        is_read_only = found.unusable and os.path.isdir(found.wanted) and not os.access(found.wanted, os.W_OK)
+        return str(found.wanted) if is_read_only else ""
 
     def _create_run_dir(self) -> LockedDir:
         """A disk that is nearly full, or near its inode quota, can pass the probe and then fail here."""

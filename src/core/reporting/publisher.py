@@ -15,6 +15,7 @@ from .stats import Stats
 
 _PEERS_S = 2.0  # The other ranks settle at about the time that rank 0 does, and post within this.
 _ASK_EVERY_S = 30.0
+_MAX_EARLY_SUMMARIES = 3  # Work may settle before the first step, as while a checkpoint loads.
 
 
 class Publisher:
@@ -27,7 +28,7 @@ class Publisher:
         self._collector = EventCollector(Path(settings.report_file), stats, faults) if settings.report_file else None
         self._lock = threading.RLock()
         self._post_lock = threading.Lock()  # Apart, so that no step waits for the file to be written.
-        self._summary = ""
+        self._summary, self._summaries = "", 0
         self._summarise_at: float | None = None
         self._asked_at, self._updates_seen = time.monotonic(), 0
 
@@ -47,7 +48,7 @@ class Publisher:
                     if self._collector and (session := membership.session):
                         session.count_update(1)
                 return
-            if has_settled and not self._summary:
+            if has_settled and self._summaries < _MAX_EARLY_SUMMARIES:
                 self._summarise_at = now + _PEERS_S * bool(membership.session)
             if self._summarise_at is not None and now >= self._summarise_at:
                 self.publish(membership.report(self._figures()))
@@ -59,7 +60,7 @@ class Publisher:
         with self._lock:
             self._summarise_at = None
             if self._summary != (summary := report.summary()):
-                self._summary = summary
+                self._summary, self._summaries = summary, self._summaries + 1
                 log.info("%s", summary)
             self._save(report)
 

@@ -13,6 +13,7 @@ from .phases import SETUP
 from .stats import Stats
 
 SETTLED_S = 5.0  # With no compiler's work for this long, start-up has settled.
+_SETTLED_IN_SCOPE_S = 60.0  # A first step may wait for its data, but a barrier may also hold a whole epoch.
 UPDATE_EVERY_S = 30.0  # While it has not.
 MAX_STARTS = 20
 _BUSY_TICK_S, _IDLE_TICK_S = 0.05, 0.5
@@ -88,7 +89,8 @@ class StartClock:
             if counts != (counts := self._stats.counts()) or now.parts != ticked.parts:
                 self._changed_at = now.at
             ticked, changed_at = now, self._changed_at
-            has_settled = changed_at is not None and now.at - changed_at > SETTLED_S and not self._open_scopes
+            quiet_s = _SETTLED_IN_SCOPE_S if self._open_scopes else SETTLED_S
+            has_settled = changed_at is not None and now.at - changed_at > quiet_s
             if is_due := has_settled or (changed_at is not None and now.at - updated.at > UPDATE_EVERY_S):
                 updated = now
             if has_settled:

@@ -88,14 +88,14 @@ def test_stats_and_doctor_show_what_the_caches_and_the_archive_hold(cluster):
 
 @needs_triton_3
 @needs_mounts
-@pytest.mark.parametrize("filled_by", ["stock", "the library"])
-def test_a_cache_in_a_read_only_image_is_read_and_new_kernels_go_elsewhere(cluster, filled_by):
+@pytest.mark.parametrize(("filled_by", "flags"), [("stock", "ro"), ("stock", "ro,noexec"), ("the library", "ro")])
+def test_a_cache_in_a_read_only_image_is_read_and_new_kernels_go_elsewhere(cluster, filled_by, flags):
     def job(*tags, read_only, **settings):
         def scenario(rank):
             rank.gpu.real_launchers = True
             if read_only:
                 private_mounts()
-                mount("--bind", "-o", "ro", rank.cache / "triton", rank.cache / "triton")
+                mount("--bind", "-o", flags, rank.cache / "triton", rank.cache / "triton")
             return launching(*tags, **settings)(rank)
 
         return cluster.run(scenario)
@@ -103,7 +103,7 @@ def test_a_cache_in_a_read_only_image_is_read_and_new_kernels_go_elsewhere(clust
     baked = job(0, read_only=False, disable=filled_by == "stock")
     ours = job(0, 1, read_only=True)
     assert len(ours.compiles) == 1 and baked[0].items() < ours[0].items()
-    assert baked.links and not ours.links
+    assert baked.links and bool(ours.links) == ("noexec" in flags)
     assert "the kernels that it holds are still read" in ours.log and HINT not in ours.log
 
 

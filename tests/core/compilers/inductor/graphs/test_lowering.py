@@ -1,5 +1,6 @@
 """Who lowers a graph, and what the others do when that goes wrong. Kernels run in Triton's interpreter."""
 
+import builtins
 import importlib
 import os
 import shutil
@@ -92,6 +93,7 @@ def test_ranks_under_compile_on_one_rank_share_a_graph_that_no_other_rank_gets(c
 
     def work(rank):
         config("compiler").compile_on_one_rank = rank.index < 2
+        builtins._coor_device_idx = 0  # The generated code reads this, and defines it only for a GPU.
         check_output()
 
     lowered = [graphs for graphs, _ in cluster.run(job_of(work), ranks=3, nodes=3, env=NO_WORKERS)]
