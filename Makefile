@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENVS ?= .venvs
 JOBS ?= 2
 PYTEST = -m pytest -n $(JOBS) --dist worksteal $(ARGS)
-EVERY_STACK = not gpu and not foundry and not any_stack
+EVERY_STACK = not gpu and not foundry and not launchers and not any_stack
 
 UV = $(VENVS)/uv/bin/uv
 
@@ -11,7 +11,7 @@ UV = $(VENVS)/uv/bin/uv
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-current test-composer test-legacy test-foundry test-gpu test-nfs test-chaos
-.PHONY: test-versions lint benchmark
+.PHONY: test-launchers test-versions lint benchmark
 .NOTPARALLEL:
 
 demo: $(VENVS)/current/.ready
@@ -27,6 +27,9 @@ test-composer test-legacy: test-%: $(VENVS)/%/.ready
 
 test-foundry: $(VENVS)/foundry/.ready
 	$(<D)/bin/python $(PYTEST) -m foundry tests/callbacks/test_foundry.py
+
+test-launchers: $(VENVS)/launchers/.ready
+	$(<D)/bin/python $(PYTEST) -m launchers tests/end_to_end/test_launchers.py
 
 test-gpu: $(VENVS)/gpu/.ready
 	$(<D)/bin/python $(PYTEST) -m gpu tests/end_to_end/test_gpu.py tests/end_to_end/test_gpu_autotune.py \

@@ -39,6 +39,11 @@ def names_for(code, rank):
         from rig.composer_model import Classifier, loader
 
         return {"build_model": Classifier, "loader": loader()}
+    if "from transformers" in code:
+        from rig import hf
+
+        arguments = hf.TrainingArguments("out", use_cpu=True, ddp_backend="gloo", report_to=[], save_strategy="no")
+        return {"build_model": hf.Model, "arguments": arguments, "samples": hf.samples(32)}
     if "DistributedDataParallel" in code:
         rank.init_group()
     model = training.Classifier()
@@ -139,7 +144,7 @@ def test_the_architecture_names_only_files_that_exist():
 
 @pytest.mark.any_stack
 def test_every_figure_of_the_report_is_explained():
-    assert all(f"| `{name}` |" in (ROOT / "docs/raw-loop.md").read_text() for name in COUNTS)
+    assert all(f"| `{name}` |" in (ROOT / "docs/report.md").read_text() for name in COUNTS)
 
 
 @pytest.mark.any_stack

@@ -18,7 +18,7 @@ PYTHON = sys.executable
 
 def assert_shared(output, ranks):
     assert output.count("[compile-once] sharing Triton kernels") == 1
-    assert re.search(rf"\[compile-once\] {ranks} ranks?: 6 kernels compiled .* 0 fallbacks", output)
+    assert re.search(rf"\[compile-once\] {ranks} ranks?: 6 kernels compiled, .* 0 fallbacks", output)
     assert "[compile-once] warning" not in output and "eval loss" in output
 
 
@@ -111,6 +111,6 @@ def test_an_installed_copy_works_outside_the_checkout(cluster, source):
 
     assert (packages / "compile_once/py.typed").exists()
     (installed,) = metadata.distributions(name="compile-once", path=[str(packages)])
-    assert installed.metadata.get_all("Provides-Extra") == ["lightning", "composer", "s3"]
+    assert installed.metadata.get_all("Provides-Extra") == ["lightning", "composer", "transformers", "s3"]
     examples = shutil.copytree(EXAMPLES, cluster.folder / "examples")
     assert_shared(run(cluster, *torchrun(2, venv / "bin/python"), examples / "raw_ddp.py"), 2)
