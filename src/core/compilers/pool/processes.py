@@ -51,7 +51,7 @@ class WorkerProcesses:
             each.setblocking(True)  # The program may have set a default timeout.
         try:
             with theirs, self._lock:
-                socket.send_fds(self._requests(setup.target), [b"."], [theirs.fileno()])
+                socket.send_fds(self._requests(setup), [b"."], [theirs.fileno()])
                 self._open.add(ours)
             with Connection(os.dup(ours.fileno())) as connection:
                 connection.send(setup)
@@ -77,7 +77,7 @@ class WorkerProcesses:
             self._closed, self.is_enabled = True, False
             self._stop_server()
 
-    def _requests(self, target: Any) -> socket.socket:
+    def _requests(self, setup: Any) -> socket.socket:
         if self._closed:
             raise EOFError
         if self._server and self._server[0].poll() is None:
@@ -94,7 +94,7 @@ class WorkerProcesses:
             arguments = [list(map(str, sys.path)), theirs.fileno(), os.getpid(), str(self._folder)]
             command = [sys.executable, "-c", _PROGRAM, json.dumps(arguments)]
             with Connection(os.dup(ours.fileno())) as connection:
-                connection.send(target)
+                connection.send((setup.target, setup.options))
             self._server = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]), ours
             on_error.pop_all()
         return ours

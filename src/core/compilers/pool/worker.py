@@ -22,6 +22,7 @@ from .ttgir import Needs
 
 Knobs = dict[str, dict[str, object]]
 _LOWEST_PRIORITY = 19
+_EMPTY_KERNEL = "define ptx_kernel void @empty() { ret void }"
 
 
 @dataclass(frozen=True)
@@ -63,11 +64,21 @@ def knob_groups() -> dict[str, Any]:
 
 
 def prepare(connection: Connection) -> None:
-    """Do once, before any fork, what every worker would repeat: import Triton and ask `ptxas` for its version."""
+    """Do once, before any fork, what every worker would repeat: import Triton and ask `ptxas` for its version.
+
+    Making PTX sets options of LLVM for the rest of a process, and on Triton 3.3 they shape every later kernel: pointers
+    to shared memory have 32 bits from then on. Each worker compiles only once, so an empty kernel sets them here.
+    """
+    from triton._C.libtriton import llvm
     from triton.compiler import compiler
 
     with connection:
-        compiler.make_backend(connection.recv()).hash()
+        target, options = connection.recv()
+    backend = compiler.make_backend(target)
+    backend.hash()
+    if target.backend == "cuda":
+        llvm.init_targets()
+        backend.make_ptx(_EMPTY_KERNEL, {}, backend.parse_options(options), target.arch)
 
 
 def serve(connection: Connection) -> None:

@@ -31,11 +31,12 @@ def test_binaries_and_metadata_equal_those_of_a_compile_in_the_rank(cluster):
     def scenario(rank):
         assembler.install(rank)
         with compile_once.activate(disable=rank.index == 0, quick_tuning=False):
-            tiles = [triton.Config({"M": 64, "N": 64}, num_warps=warps, num_stages=2) for warps in (2, 4)]
-            tuned_kernels.tune(tuned_kernels.attention, tiles, *tuned_kernels.halves(3), 256, D=32)
             # Its front end reads num_warps, so candidates must not share one.
             warps = [triton.Config({}, num_warps=warps) for warps in (1, 2)]
             tuned_kernels.tune(tuned_kernels.count_threads, warps, torch.ones(1, dtype=torch.int32))
+            # These come second, since stock Triton 3.3 compiles them differently as a process's first kernel.
+            tiles = [triton.Config({"M": 64, "N": 64}, num_warps=warps, num_stages=2) for warps in (4, 8)]
+            tuned_kernels.tune(tuned_kernels.attention, tiles, *tuned_kernels.halves(3), 256, D=32)
         in_rank = {each.caller == os.getpid() for each in assembler.assemblies(rank) if each.rank == rank.index}
         metadata = [json.loads(path.read_text()) for path in rank.cache.rglob("attention.json")]
         own = ("hash", "TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH")  # Each rank has its own script.
@@ -153,14 +154,13 @@ def test_workers_outlast_a_schedulers_signal_and_are_started_again_after_their_s
 @pytest.mark.parametrize("why", ["setting", "no interpreter", "wrapped stage"])
 def test_threads_are_the_fallback(cluster, why):
     def scenario(rank):
-        from triton.backends.nvidia.compiler import CUDABackend
-
         assembler.install(rank)
         if why == "no interpreter":
             sys.executable = "/bin/false"
         if why == "wrapped stage":
-            make_llir = CUDABackend.make_llir
-            CUDABackend.make_llir = lambda *args: make_llir(*args)
+            backend = triton.backends.backends["nvidia"].compiler
+            make_llir = backend.make_llir
+            backend.make_llir = lambda *args: make_llir(*args)
         with compile_once.activate(compile_workers=why != "setting", strict=False):
             kernels.launch_tuned(kernels.tuned(kernels.configs((32, 64))))
         return [(each.caller == os.getpid(), each.niceness - os.nice(0)) for each in assembler.assemblies(rank)]
