@@ -14,7 +14,7 @@ from rig.programs import run
 from rig.ranks import free_port
 from rig.training import KERNELS
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs transformers")
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("accelerate"), reason="needs the extra transformers")
 OFFLINE = {"HF_HUB_OFFLINE": "1"}
 
 

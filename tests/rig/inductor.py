@@ -66,6 +66,11 @@ def install_timers(rank, device_index=None):
     return timed
 
 
+def doubled(x):
+    """A scenario's own functions have no file, and Dynamo 2.7 then reports its wrapper's name in place of theirs."""
+    return x.sin() * 2
+
+
 def use_own_keys(number):
     import torch
 

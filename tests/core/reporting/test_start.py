@@ -24,7 +24,7 @@ HELD_S = 1.0
 def test_a_start_is_split_into_wall_seconds_that_add_up(cluster):
     def scenario(rank):
         rank.before_each_compile(lambda: time.sleep(HELD_S))
-        rank.gpu.milliseconds = lambda launch: time.sleep(HELD_S / 2) or launch.BLOCK
+        rank.gpu.milliseconds = lambda launch: time.sleep(HELD_S / 2) or 1.0
         began = time.monotonic()
         with compile_once.activate(leader_grace_s=60) as job:
             rank.init_group()
@@ -53,14 +53,11 @@ def test_a_start_is_split_into_wall_seconds_that_add_up(cluster):
 @pytest.mark.skipif(TORCH < (2, 7), reason="this Inductor makes no Triton kernels without a GPU")
 def test_tracing_lowering_graph_hits_recompiles_and_an_eager_function_are_reported_with_no_scope(cluster):
     def scenario(rank):
-        def doubled(x):
-            return x.sin() * 2
-
         inductor.install(rank)
         sys.modules["torch._dynamo.config"].recompile_limit = 2
         with compile_once.activate() as job:
             for size in (8, 9, 10, 11):
-                torch.compile(doubled, dynamic=False)(torch.ones(size))
+                torch.compile(inductor.doubled, dynamic=False)(torch.ones(size))
         return job.report().total
 
     first, again = (cluster.run(scenario, env={"TORCHINDUCTOR_COMPILE_THREADS": "1"}) for _ in range(2))

@@ -220,7 +220,8 @@ def test_only_a_key_that_is_new_counts_as_late(cluster):
 @pytest.mark.skipif(TRITON >= (3, 0), reason="is about Triton 2.3")
 def test_a_triton_that_cannot_queue_candidates_tunes_at_once(cluster):
     def scenario(rank):
-        rank.gpu.milliseconds = lambda launch: 1 + abs(launch.BLOCK - WINNER)
+        timings = iter([2.0, 1.0, 3.0])  # On this Triton the stand-in is not told which candidate it times.
+        rank.gpu.milliseconds = lambda _: next(timings)
         with compile_once.activate(background_tuning=True):
             return kernels.launch_tuned(tuner_of())
 
