@@ -66,8 +66,8 @@ def knob_groups() -> dict[str, Any]:
 def prepare(connection: Connection) -> None:
     """Do once, before any fork, what every worker would repeat: import Triton and ask `ptxas` for its version.
 
-    Making PTX sets options of LLVM for the rest of a process, and on Triton 3.3 they shape every later kernel: pointers
-    to shared memory have 32 bits from then on. Each worker compiles only once, so an empty kernel sets them here.
+    Making PTX sets options of LLVM for the rest of a process, and on Triton 3.2 and 3.3 they shape every later kernel:
+    pointers to shared memory then have 32 bits. Each worker compiles only once, so an empty kernel sets them here.
     """
     from triton._C.libtriton import llvm
     from triton.compiler import compiler

@@ -11,6 +11,7 @@ import psutil
 import pytest
 import torch
 import triton
+import wrapt
 
 import compile_once
 from rig import assembler, kernels, tuned_kernels
@@ -34,8 +35,8 @@ def test_binaries_and_metadata_equal_those_of_a_compile_in_the_rank(cluster):
             # Its front end reads num_warps, so candidates must not share one.
             warps = [triton.Config({}, num_warps=warps) for warps in (1, 2)]
             tuned_kernels.tune(tuned_kernels.count_threads, warps, torch.ones(1, dtype=torch.int32))
-            # These come second, since stock Triton 3.3 compiles them differently as a process's first kernel.
-            tiles = [triton.Config({"M": 64, "N": 64}, num_warps=warps, num_stages=2) for warps in (4, 8)]
+            # These come second, since stock Triton 3.2 and 3.3 compile them differently as a process's first kernel.
+            tiles = [triton.Config({"M": 64, "N": 64}, num_warps=warps, num_stages=2) for warps in (2, 4)]
             tuned_kernels.tune(tuned_kernels.attention, tiles, *tuned_kernels.halves(3), 256, D=32)
         in_rank = {each.caller == os.getpid() for each in assembler.assemblies(rank) if each.rank == rank.index}
         metadata = [json.loads(path.read_text()) for path in rank.cache.rglob("attention.json")]
@@ -159,8 +160,7 @@ def test_threads_are_the_fallback(cluster, why):
             sys.executable = "/bin/false"
         if why == "wrapped stage":
             backend = triton.backends.backends["nvidia"].compiler
-            make_llir = backend.make_llir
-            backend.make_llir = lambda *args: make_llir(*args)
+            wrapt.wrap_function_wrapper(backend, "make_llir", lambda stage, _, args, kwargs: stage(*args, **kwargs))
         with compile_once.activate(compile_workers=why != "setting", strict=False):
             kernels.launch_tuned(kernels.tuned(kernels.configs((32, 64))))
         return [(each.caller == os.getpid(), each.niceness - os.nice(0)) for each in assembler.assemblies(rank)]
