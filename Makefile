@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENVS ?= .venvs
 JOBS ?= 2
+SKIP =
 PYTEST = -m pytest -n $(JOBS) --dist worksteal $(ARGS)
 EVERY_STACK = not gpu and not foundry and not launchers and not any_stack
 
@@ -22,8 +23,11 @@ test: test-current test-composer test-legacy
 test-current: $(VENVS)/current/.ready $(VENVS)/servers
 	$(<D)/bin/python $(PYTEST)
 
+# The newest and the oldest stack run these, so the one between them does not.
+test-composer: SKIP = tests/callbacks/test_lightning.py tests/core/guards/test_fork.py tests/core/guards/test_extensions.py
+
 test-composer test-legacy: test-%: $(VENVS)/%/.ready
-	$(<D)/bin/python $(PYTEST) -m "$(EVERY_STACK)"
+	$(<D)/bin/python $(PYTEST) -m "$(EVERY_STACK)" $(SKIP:%=--ignore=%)
 
 test-foundry: $(VENVS)/foundry/.ready
 	$(<D)/bin/python $(PYTEST) -m foundry tests/callbacks/test_foundry.py

@@ -159,6 +159,7 @@ def test_kernels_in_the_constructor_and_configure_model_are_covered(cluster):
     assert len(list(cluster.folder.glob("node*/triton/*/*.cubin"))) == 4
 
 
+@pytest.mark.any_stack
 def test_a_rank_with_no_batch_stalls_no_one(cluster):
     class Shard(IterableDataset):
         def __init__(self, size):
@@ -223,6 +224,7 @@ class Spawned(Classifier):
         self.net.tuner = kernels.tuned(kernels.configs((64, 128, 256)))
 
 
+@pytest.mark.any_stack
 @pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp_fork"])
 def test_ranks_that_lightning_starts_itself_share_their_kernels(cluster, strategy):
     def scenario(rank):

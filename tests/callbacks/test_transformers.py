@@ -18,6 +18,7 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("accelerate"), reas
 OFFLINE = {"HF_HUB_OFFLINE": "1"}
 
 
+@pytest.mark.any_stack
 def test_three_ranks_under_accelerate_compile_once_and_their_weights_equal_stocks(cluster):
     launch = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", "3"]
     launch += ["--main_process_ip", "127.0.0.1", "--main_process_port", str(free_port()), "-m", "rig.hf"]

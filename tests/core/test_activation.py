@@ -112,6 +112,7 @@ def test_kernels_compiled_before_activation_are_pointed_out(cluster):
     assert outcome[0] == 1 and "2 kernels were compiled before activation" in outcome.warnings[0]
 
 
+@pytest.mark.any_stack
 @pytest.mark.parametrize(
     "part",
     [

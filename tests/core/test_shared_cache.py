@@ -21,6 +21,7 @@ RANKS, NODES = 24, 6
 KEYS = [EntryKey(f"entry{number}", "an entry", kind) for number, kind in zip(range(30), itertools.cycle(EntryKind))]
 
 
+@pytest.mark.any_stack
 @pytest.mark.parametrize(("seed", "large_job"), [(0, RANKS), (1, 0)])
 def test_each_entry_is_built_at_most_once_and_all_ranks_end_with_the_same_winners(
     tmp_path, monkeypatch, seed, large_job

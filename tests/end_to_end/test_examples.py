@@ -31,6 +31,7 @@ def test_the_demo_runs(cluster):
     assert "no GPU: compiling real sm_90 binaries" in output
 
 
+@pytest.mark.any_stack
 @needs_triton_3
 def test_the_raw_loop_runs_with_no_process_group(cluster):
     assert_shared(run(cluster, PYTHON, EXAMPLES / "raw_ddp.py"), 1)
@@ -43,6 +44,7 @@ def test_the_raw_loop_runs_with_no_triton(cluster):
     assert "guarding forks only" in output and "eval loss" in output
 
 
+@pytest.mark.any_stack
 @needs_triton_3
 def test_lightning_runs_under_its_own_launcher(cluster):
     assert_shared(run(cluster, PYTHON, EXAMPLES / "lightning_trainer.py"), 2)

@@ -62,6 +62,7 @@ def test_one_lease_at_a_time_and_the_first_publication_stands(clients, moves):
     assert (found and claims_on(clients[0]).download(found)) == first
 
 
+@pytest.mark.any_stack
 @settings(max_examples=40)
 @given(st.lists(st.sampled_from(["builds", "builds", "fails", "gives_up", "dies"]), min_size=RANKS, max_size=RANKS))
 def test_whatever_owners_do_every_wait_ends_and_all_get_the_same_bytes(clients, conduct):

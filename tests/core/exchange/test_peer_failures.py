@@ -20,6 +20,7 @@ def halt(how):
     os.kill(os.getpid(), how)
 
 
+@pytest.mark.any_stack
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_a_peer_compiles_if_the_owner_dies_or_freezes(cluster, how, nodes):

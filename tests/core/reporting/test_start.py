@@ -21,6 +21,7 @@ from rig.stack import TORCH
 HELD_S = 1.0
 
 
+@pytest.mark.any_stack
 def test_a_start_is_split_into_wall_seconds_that_add_up(cluster):
     def scenario(rank):
         rank.before_each_compile(lambda: time.sleep(HELD_S))
@@ -68,6 +69,7 @@ def test_tracing_lowering_graph_hits_recompiles_and_an_eager_function_are_report
     assert "next, mark the sizes that vary in 'doubled'" in first.log
 
 
+@pytest.mark.any_stack
 def test_a_job_that_is_killed_has_logged_its_summary_and_kept_its_file_current(cluster):
     def scenario(rank):
         def compiled():

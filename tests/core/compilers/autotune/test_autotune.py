@@ -40,6 +40,7 @@ def timings_of(outcome):
     return [timed for _, timed in outcome]
 
 
+@pytest.mark.any_stack
 def test_stock_ranks_pick_different_winners(cluster):
     assert len(winners_of(cluster.run(tuning(disable=True), ranks=2))) == 2
 
@@ -62,6 +63,7 @@ def test_one_winner_on_all_ranks_and_the_same_after_a_restart(cluster, on_own_de
     assert not again.compiles and not any(timings_of(again))
 
 
+@pytest.mark.any_stack
 def test_nodes_that_bring_different_cached_winners_agree_and_keep_the_agreed_one(cluster):
     def alone(rank):
         with compile_once.activate():
@@ -82,6 +84,7 @@ def test_a_cold_rank_0_takes_a_warm_nodes_winner(cluster):
     assert not again.compiles and not any(timings_of(again))
 
 
+@pytest.mark.any_stack
 def test_each_gpu_model_has_its_own_winner(cluster):
     def prepare(rank):
         rank.gpu.multiprocessors = (132, 114)[rank.index % 2]
@@ -361,6 +364,7 @@ def test_a_pending_receive_does_not_deadlock_the_timing(cluster):
     assert first == second and timed_by_1 and not timed_by_0
 
 
+@pytest.mark.any_stack
 @needs_triton_3
 def test_a_rank_that_tuned_alone_after_a_timeout_adopts_the_first_winner(cluster):
     def scenario(rank):

@@ -33,6 +33,7 @@ def tuning_on(size, *, how="tensor", **settings):
     return scenario
 
 
+@pytest.mark.any_stack
 @needs_triton_3
 @pytest.mark.parametrize("how", ["tensor", "grid", "integer"])
 def test_a_winner_of_another_job_is_reused_only_for_work_of_like_size(cluster, how):

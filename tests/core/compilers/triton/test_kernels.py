@@ -128,6 +128,7 @@ def test_processes_with_no_store_share_through_their_node(cluster):
     cluster.run(scenario, ranks=3).assert_compiled_once(2)
 
 
+@pytest.mark.any_stack
 def test_activation_works_after_the_process_group_and_without_with(cluster):
     def scenario(rank):
         rank.init_group()
@@ -201,6 +202,7 @@ def test_an_error_of_the_c_compiler_reaches_every_rank(cluster):
     )
 
 
+@pytest.mark.any_stack
 @pytest.mark.parametrize("warm_node", [0, 1])
 def test_a_warm_node_serves_a_cold_one_that_is_slower_than_the_timeout(cluster, warm_node):
     def scenario(library):
@@ -263,6 +265,7 @@ def test_a_listed_entry_that_is_damaged_is_declined_and_compiled(cluster):
     assert cluster.run(scenario, ranks=2, nodes=2, timeout_s=120).compilers == {1: 1}
 
 
+@pytest.mark.any_stack
 def test_pipeline_stages_compile_their_own_kernels_and_pay_the_grace_once(cluster):
     def scenario(rank):
         from compile_once.core.exchange.wait_policy import GraceState
