@@ -23,8 +23,9 @@ def libcuda(tmp_path_factory):
 
 
 @pytest.fixture
-def cluster(libcuda):
+def cluster(libcuda, request):
     # Not under tmp_path, whose long names overflow the address of the sockets that DataLoader workers make in TMPDIR.
     folder = Path(tempfile.mkdtemp(prefix="once-"))
-    yield Cluster(folder, libcuda)
+    with_inductor = request.node.get_closest_marker("inductor_imported")
+    yield Cluster(folder, libcuda, "rig.preload_inductor" if with_inductor else "rig.preload")
     shutil.rmtree(folder, ignore_errors=True)

@@ -28,11 +28,13 @@ _ours = itertools.count()
 
 
 @functools.cache
-def _start_fork_server():
-    _FORKS.set_forkserver_preload(["rig.preload"])
+def _fork_server(preload):
+    server = multiprocessing.forkserver.ForkServer()
+    server.set_forkserver_preload([preload])
     # Before Python 3.12 the server is not told `sys.path`, and skips in silence what it cannot import.
     with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
-        multiprocessing.forkserver.ensure_running()
+        server.ensure_running()
+    return server
 
 
 def free_port():
@@ -133,14 +135,14 @@ class Outcome:
 class Cluster:
     """Its nodes keep their caches from one run to the next."""
 
-    def __init__(self, folder, libcuda):
-        self.folder, self._libcuda = folder, libcuda
+    def __init__(self, folder, libcuda, preload="rig.preload"):
+        self.folder, self._libcuda, self._preload = folder, libcuda, preload
         self._runs = itertools.count()
 
     def run(self, scenario, ranks=1, nodes=1, *, may_die=(), stand_in=True, env=None, timeout_s=200):
         """Ranks in `may_die` are not waited for, and give `None` if they did not finish."""
         (run := self.folder / f"run{next(self._runs)}").mkdir()
-        _start_fork_server()
+        connect = _fork_server(self._preload).connect_to_new_process
         port = free_port()
         variables = self.variables(run) | (env or {})
         if not stand_in:
@@ -149,8 +151,9 @@ class Cluster:
         work = cloudpickle.dumps(scenario)
         processes = [_FORKS.Process(target=_main, args=(work, rank, variables, stand_in)) for rank in all_ranks]
         try:
-            for process in processes:
-                process.start()
+            with mock.patch.object(multiprocessing.forkserver, "connect_to_new_process", connect):
+                for process in processes:
+                    process.start()
             _await([process for index, process in enumerate(processes) if index not in may_die], timeout_s)
         finally:
             codes = [process.exitcode for process in processes]

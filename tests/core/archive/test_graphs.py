@@ -42,6 +42,7 @@ def training(**settings):
     return scenario
 
 
+@pytest.mark.inductor_imported
 @needs_inductor
 def test_a_compiled_job_on_new_nodes_lowers_compiles_and_tunes_nothing(cluster):
     job = training(archive=cluster.folder / "archive")
@@ -60,6 +61,7 @@ def test_a_compiled_job_on_new_nodes_lowers_compiles_and_tunes_nothing(cluster):
     assert files() == written and not list(cluster.folder.glob("run0/new*"))
 
 
+@pytest.mark.inductor_imported
 @needs_inductor
 @pytest.mark.any_stack
 @servers.needs_redis

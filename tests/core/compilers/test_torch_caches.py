@@ -19,6 +19,7 @@ def model(x):
     return (x * 2).tanh().sum(1)
 
 
+@pytest.mark.inductor_imported
 @pytest.mark.skipif(TORCH < (2, 7), reason="needs save_cache_artifacts")
 def test_saved_cache_artifacts_spare_every_compile_from_stock_to_the_library_and_back(cluster):
     def job(library, artifacts=None):

@@ -115,6 +115,7 @@ def allow_users_kernels():
         )
 
 
+@pytest.mark.inductor_imported
 @needs_inductor
 @pytest.mark.parametrize("on_every_rank", [False, True])
 def test_a_users_kernel_in_a_graph_has_a_winner_for_each_constant(cluster, on_every_rank):

@@ -13,7 +13,10 @@ from rig import inductor
 from rig.damage import DAMAGE, damage
 from rig.stack import TORCH
 
-pytestmark = pytest.mark.skipif(TORCH < (2, 7), reason="this Inductor has no graph cache by default")
+pytestmark = [
+    pytest.mark.skipif(TORCH < (2, 7), reason="this Inductor has no graph cache by default"),
+    pytest.mark.inductor_imported,
+]
 
 QUICK = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
 

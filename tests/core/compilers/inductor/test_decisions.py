@@ -12,7 +12,10 @@ from compile_once.core.compilers.inductor.sources import identity_of
 from rig import inductor
 from rig.stack import TORCH
 
-pytestmark = pytest.mark.skipif(TORCH < (2, 7), reason="this Inductor makes no Triton kernels without a GPU")
+pytestmark = [
+    pytest.mark.skipif(TORCH < (2, 7), reason="this Inductor makes no Triton kernels without a GPU"),
+    pytest.mark.inductor_imported,
+]
 NO_WORKERS = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
 
 

@@ -18,7 +18,10 @@ from rig import inductor
 from rig.ranks import wait_until
 from rig.stack import TORCH
 
-pytestmark = pytest.mark.skipif(TORCH < (2, 7), reason="this Inductor makes no Triton kernels without a GPU")
+pytestmark = [
+    pytest.mark.skipif(TORCH < (2, 7), reason="this Inductor makes no Triton kernels without a GPU"),
+    pytest.mark.inductor_imported,
+]
 needs_early_backward = pytest.mark.skipif(TORCH < (2, 11), reason="the backward is lowered early from torch 2.11")
 NO_WORKERS = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
 
