@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from ..utils.log import log
 from ..utils.signals import suppress
 
 GRACE = "grace"  # The file's name, in the folder of a rank's run.
+_SUSPENDED = "grace-suspended"  # A file beside it.
 HEAD_START_S = 0.25
 _UNRESPONSIVE_WAIT_S = 0.5
 
@@ -40,6 +42,16 @@ class GraceState:
             with suppress(OSError):
                 write_atomic(self._file, f"{timeouts} {leader_serves:d}".encode())
 
+    def is_suspended(self) -> bool:
+        return bool(self._file and os.path.exists(self._file.with_name(_SUSPENDED)))
+
+    def set_suspended(self, is_suspended: bool) -> None:
+        """Tell the rank's workers that their kernels are not to be left to rank 0 for now."""
+        if self._file:
+            with suppress(OSError):
+                flag = self._file.with_name(_SUSPENDED)
+                (flag.touch if is_suspended else flag.unlink)()
+
     def move_to(self, file: Path | None) -> None:
         state = self.read()
         self._file = file
@@ -61,13 +73,15 @@ class WaitPolicy:
     def without_grace(self) -> Iterator[None]:
         self.blocks_without_grace += 1
         try:
+            self.grace.set_suspended(True)
             yield
         finally:
             self.blocks_without_grace -= 1
+            self.grace.set_suspended(bool(self.blocks_without_grace))
 
     def should_wait_for_leader(self, waited_s: float) -> bool:
         timeouts, leader_serves = self.grace.read()
-        if not leader_serves or 0 in self.unresponsive or self.blocks_without_grace:
+        if not leader_serves or 0 in self.unresponsive or self.blocks_without_grace or self.grace.is_suspended():
             return False
         # The grace halves each time that it runs out, so all such waits add up to at most twice the setting.
         if waited_s < min(math.ldexp(self.grace_s, -timeouts), self.timeout_s()):

@@ -40,10 +40,32 @@ def compiling(**settings):
     return scenario
 
 
+@pytest.mark.inductor_imported
 def test_stock_ranks_repeat_the_compiles_and_pick_different_winners(cluster):
     outcome = cluster.run(compiling(disable=True), ranks=2, nodes=2, env=NO_WORKERS)
     assert len(outcome.compiles) == 2 * len({each.key for each in outcome.compiles})
     assert outcome[0][0] != outcome[1][0]
+
+
+@pytest.mark.any_stack
+@pytest.mark.inductor_imported
+def test_the_workers_of_a_rank_that_lowers_a_graph_do_not_wait_for_rank_0(cluster):
+    def scenario(rank):
+        inductor.install(rank)
+        with compile_once.activate(leader_grace_s=3600, wait_timeout_s=3600):
+            from compile_once.core.compilers.inductor import compile_tasks
+
+            rank.init_group()
+            if rank.index:
+                compile_tasks.post = lambda *_: []  # As when Inductor's own jobs take every worker before the queue's.
+                inductor.start_workers()
+                inductor.wait_for_workers()
+                step()
+            rank.meet("end")
+
+    outcome = cluster.run(scenario, ranks=2, nodes=2, env=TWO_WORKERS)
+    outcome.assert_compiled_once()
+    assert all(each.in_worker and each.rank == 1 for each in outcome.compiles)
 
 
 def test_workers_compile_each_kernel_once_even_if_their_pool_predates_activation(cluster):
@@ -108,6 +130,7 @@ def padding(**settings):
     return scenario
 
 
+@pytest.mark.inductor_imported
 def test_one_rank_times_the_padding_of_a_matrix_product_for_all(cluster):
     assert cluster.run(padding(disable=True), ranks=2, nodes=2).values == [(True, True), (False, True)]
     # Each node's Inductor now has a choice of its own on disk, and rank 0's stands.
@@ -117,6 +140,7 @@ def test_one_rank_times_the_padding_of_a_matrix_product_for_all(cluster):
     assert cluster.run(padding(), ranks=2, nodes=2).values == [(True, True), (True, False)]
 
 
+@pytest.mark.inductor_imported
 @pytest.mark.parametrize("cold_rank_asks_first", [False, True])
 def test_a_node_whose_graph_is_cached_serves_a_cold_one(cluster, cold_rank_asks_first):
     def scenario(rank):
@@ -157,6 +181,7 @@ def test_a_cached_graph_names_none_of_our_modules(cluster, workers):
     assert not any(b"compile_once." in data for data in pickles)
 
 
+@pytest.mark.inductor_imported
 def test_a_damaged_binary_of_a_cached_graph_is_not_loaded(cluster):
     first = cluster.run(compiling(), env=NO_WORKERS)
     for binary in (cluster.folder / "node0").rglob("*.cubin"):
@@ -193,6 +218,7 @@ def test_a_rank_switches_to_the_ptxas_of_its_workers(cluster):
     assert len([each for each in outcome.compiles if each.name.startswith("triton_")]) == 2
 
 
+@pytest.mark.inductor_imported
 def test_a_graph_that_compiles_late_is_reported_with_its_cause(cluster):
     def scenario(rank):
         compiled = torch.compile(double, backend="eager", dynamic=False)
