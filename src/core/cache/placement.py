@@ -41,8 +41,8 @@ class Placement:
     unusable: bool = False
 
 
-def private_name() -> str:
-    return f"compile-once-{os.getuid()}"
+def private_name(user: int | None = None) -> str:
+    return f"compile-once-{os.getuid() if user is None else user}"
 
 
 def place(wanted: Path, purpose: str, *, private: bool, allow_network: bool = False) -> Placement:

@@ -9,6 +9,7 @@ from . import entry as entry_format
 from . import stock_cache
 from .entry import Files
 from .node_cache import NodeCache
+from .placement import private_name
 
 
 class ReadOnlyCache:
@@ -21,7 +22,7 @@ class ReadOnlyCache:
             self._holds_code = not os.statvfs(folder).f_flag & os.ST_NOEXEC
             # The image may have been built by another user than the one who runs it.
             for user in dict.fromkeys((os.getuid(), folder.stat().st_uid, 0)):
-                root = folder / f"compile-once-{user}" / f"v{entry_format.FORMAT}" / stack
+                root = folder / private_name(user) / f"v{entry_format.FORMAT}" / stack
                 if os.path.isdir(root) and root.stat().st_uid == user:
                     self._own.append(NodeCache(root, staging=root))
 
