@@ -4,9 +4,8 @@ Reading stacks needs no patch, gives wall seconds that add up, and sees compiler
 """
 
 import threading
-from types import FrameType
 
-from ..utils.stacks import top_frames
+from ..utils import stacks
 
 _OURS = __name__.removesuffix("reporting.activity")
 _ANY = None
@@ -45,17 +44,10 @@ def current_part(training_thread: int) -> str | None:
 
     On a GPU the backward pass runs on threads of autograd's own, which `threading` did not start.
     """
+    if not stacks.can_read():
+        return None
     started = {thread.ident for thread in threading.enumerate() if type(thread).__name__ != "_DummyThread"}
-    frames = top_frames()
-    frames.pop(threading.get_ident(), None)  # It would keep this frame, and so all the others, in a cycle.
-    watched = (frame for thread, frame in frames.items() if thread == training_thread or thread not in started)
-    return next(filter(None, map(_part_of, watched)), None)
-
-
-def _part_of(frame: FrameType | None) -> str | None:
-    while frame:
-        module = str(frame.f_globals.get("__name__"))
-        if part := _PARTS.get((module, frame.f_code.co_name)) or _PARTS.get((module, _ANY)):
-            return part
-        frame = frame.f_back
-    return None
+    watched = (thread for thread in stacks.thread_ids() if thread == training_thread or thread not in started)
+    calls = (call for thread in watched for call in stacks.calls_of(thread))
+    parts = (_PARTS.get((call.module, call.function)) or _PARTS.get((call.module, _ANY)) for call in calls)
+    return next(filter(None, parts), None)

@@ -7,7 +7,7 @@ import threading
 import time
 
 from ...shared_cache import Build
-from ...utils.stacks import top_frames
+from ...utils import stacks
 from ..context import CompileContext
 
 BLOCKED_S = 5.0
@@ -39,11 +39,14 @@ class Watchdog:
         deadline = time.monotonic() + context.settings.barrier_timeout_s  # An endless loop moves too.
         position, counts, blocked_s = None, None, 0.0
         while not self._stop.wait(tick_s) and time.monotonic() < deadline:
-            frame = top_frames()[watched]
+            if counts != (counts := context.stats.counts()):
+                self._build.progress()
+            if not (stacks.can_read() and (frame := stacks.top_frame(watched))):
+                continue
             package = str(frame.f_globals.get("__name__")).partition(".")[0]
             has_moved = position != (position := (frame, frame.f_lasti)) or package == _OURS
             blocked_s = 0.0 if has_moved or package in _COMPILING else blocked_s + tick_s
-            if counts != (counts := context.stats.counts()) or has_moved:
+            if has_moved:
                 self._build.progress()
             if self._gives_up and blocked_s >= BLOCKED_S:
                 self._build.abandon(RuntimeError(f"it was blocked in {frame.f_code.co_name} for {BLOCKED_S:g} s"))

@@ -6,12 +6,11 @@ rest, a watcher thread abandons a build once the function that began it is no lo
 
 import os
 import threading
-import traceback
 from types import FrameType
 
 from ...shared_cache import Build, EntryKey
+from ...utils import stacks
 from ...utils.signals import suppress
-from ...utils.stacks import top_frames
 
 _CHECK_S = 0.2
 
@@ -28,7 +27,7 @@ class OpenBuilds:
     def add(self, build: Build, caller: FrameType) -> None:
         with self._changed, suppress(RuntimeError):  # Python starts no thread while it shuts down.
             self._builds[build] = threading.get_ident(), caller
-            if not self._is_watched:
+            if not self._is_watched and stacks.can_read():
                 threading.Thread(target=self._watch, name="compile-once-open-builds", daemon=True).start()
                 self._is_watched = True
 
@@ -45,25 +44,19 @@ class OpenBuilds:
                 build.abandon(error)
 
     def _watch(self) -> None:
-        before: list[Build] = []
         while True:
             with self._changed:
                 if self._changed.wait_for(lambda: not self._builds, _CHECK_S):
                     self._is_watched = False
                     return
-            # A build must be missing twice, since a running thread's stack can change while it is read.
-            for build in (now := self._orphaned()):
-                if build in before and self.remove(build):
-                    build.abandon(RuntimeError("the build ended without a result"))
-            before = now
+            for build in filter(self.remove, self._orphaned()):
+                build.abandon(RuntimeError("the build ended without a result"))
 
     def _orphaned(self) -> list[Build]:
-        builds, frames = self._builds.copy(), top_frames()
-        frames.pop(threading.get_ident(), None)  # It would keep this frame, and so all the others, in a cycle.
         return [
             build
-            for build, (thread, caller) in builds.items()
-            if thread not in frames or not any(frame is caller for frame, _ in traceback.walk_stack(frames[thread]))
+            for build, (thread, caller) in self._builds.copy().items()
+            if all(call.frame_id != id(caller) for call in stacks.calls_of(thread))
         ]
 
 
