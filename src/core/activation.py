@@ -23,7 +23,7 @@ from .distributed.vote import Voter
 from .exchange.membership import Membership
 from .exchange.session import Session
 from .exchange.worker_env import WorkerEnv
-from .guards import extensions, fork, jit_caches, streaming
+from .guards import ast_parse, extensions, fork, jit_caches, streaming
 from .patches import Patches
 from .report import Figures, Report
 from .reporting.advice import advice_for
@@ -78,6 +78,7 @@ class Activation:
     def _build(self) -> None:
         settings, patches, faults = self.settings, self._patches, self.faults
         fork.install(patches, in_child=_after_fork)
+        ast_parse.install(patches)
         streaming.install(patches, faults)
         extensions.install(patches, faults)
         compilers = CompilerHooks(settings, patches, faults)

@@ -5,6 +5,7 @@ import sys
 from dataclasses import dataclass
 
 Version = tuple[int, int]
+Release = tuple[int, int, int]
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,7 @@ class Target:
     path: str
     since: Version | None = None
     until: Version | None = None
+    pythons: tuple[Release, Release] | None = None  # The first and last releases of Python that need it.
     is_new: bool = False  # The class or module has no such attribute: we add it, or only instances have it.
 
     @property
@@ -30,6 +32,8 @@ class Target:
 
     def applies(self) -> bool:
         """Whether the installed version is in the range. The package must have been imported."""
+        if self.pythons and not self.pythons[0] <= sys.version_info[:3] <= self.pythons[1]:
+            return False
         if not (self.since or self.until):
             return True
         version = version_of(self.package)
@@ -252,6 +256,7 @@ PROBE_BACKWARD = Patch(
     "restoring of gradients after a probe of `choose()`", Target("torch.autograd:backward"), is_temporary=True
 )
 SUBPROCESS = Patch("guard on a fork beside a starting subprocess", Target("subprocess:Popen.__init__"))
+AST_PARSE = Patch("guard on two threads that parse at once", Target("ast:parse", pythons=((3, 11, 0), (3, 11, 7))))
 
 # Trainers and data.
 _STREAMING = "guard on mosaicml-streaming's shared memory"

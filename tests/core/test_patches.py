@@ -89,6 +89,8 @@ def test_doctor_shows_each_missing_target(cluster):
 
 
 def versions_of(target):
+    if target.pythons:
+        return "Python " + " to ".join(".".join(map(str, release)) for release in target.pythons)
     since, until = (bound and "{}.{}".format(*bound) for bound in (target.since, target.until))
     if since and until:
         return since if since == until else f"{since} to {until}"

@@ -1,5 +1,6 @@
 """All that an activation could leave behind in a process."""
 
+import ast
 import inspect
 import os
 import sys
@@ -9,7 +10,7 @@ import threading
 def patches():
     """Every function of a loaded package that has been replaced by one of ours."""
     watched = ("triton", "subprocess", "torch.distributed.distributed_c10d", "torch._inductor.", "streaming.base")
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith(watched) and module]
+    modules = [ast, *(module for name, module in list(sys.modules.items()) if name.startswith(watched) and module)]
     classes = [value for module in modules for value in list(vars(module).values()) if type(value) is type]
     return sorted(
         f"{owner.__name__}.{name}"
