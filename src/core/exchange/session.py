@@ -46,7 +46,7 @@ class SessionInfo:
             open_client(self.rank_info, self.wait_timeout_s),
             stack=stack,
             own_node=Record.parse(self.node, self.attempt),
-            wait_policy=WaitPolicy(grace_s, lambda: self.wait_timeout_s, grace),
+            wait_policy=WaitPolicy(grace_s, lambda: self.wait_timeout_s, grace, is_worker=True),
             store_bytes=store_bytes,
             note_claim=lambda name: worker_claims.note(run_dir, name) if run_dir else None,
         )

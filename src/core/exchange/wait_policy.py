@@ -65,6 +65,7 @@ class WaitPolicy:
     grace_s: float
     timeout_s: Callable[[], float]
     grace: GraceState = field(default_factory=GraceState)
+    is_worker: bool = False
     local_leader_helps: bool = True
     unresponsive: set[object] = field(default_factory=set)  # Ranks that let a claim run out, until they publish again.
     blocks_without_grace: int = 0
@@ -73,10 +74,14 @@ class WaitPolicy:
     def without_grace(self) -> Iterator[None]:
         self.blocks_without_grace += 1
         try:
-            self.grace.set_suspended(True)
+            self._tell_workers()
             yield
         finally:
             self.blocks_without_grace -= 1
+            self._tell_workers()
+
+    def _tell_workers(self) -> None:
+        if not self.is_worker:
             self.grace.set_suspended(bool(self.blocks_without_grace))
 
     def should_wait_for_leader(self, waited_s: float) -> bool:

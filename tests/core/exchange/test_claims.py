@@ -16,7 +16,8 @@ from compile_once.core.distributed.store import PROTOCOL, RankInfo, StoreClient
 from compile_once.core.errors import DamagedEntryError
 from compile_once.core.exchange.claims import Claims, Lease
 from compile_once.core.exchange.records import Record, State
-from compile_once.core.exchange.wait_policy import WaitPolicy
+from compile_once.core.exchange.session import SessionInfo
+from compile_once.core.exchange.wait_policy import GRACE, GraceState, WaitPolicy
 from compile_once.core.utils.files import digest_of
 
 RANKS = 4
@@ -148,3 +149,16 @@ def test_in_a_large_job_few_ranks_help_with_a_tuning_and_only_rank_0_polls_often
         next(polls), next(polls)
         client.close()
     assert other.poll_interval_s == 4 and wake_checks == [1, 1, 1]
+
+
+def test_a_worker_that_ends_a_tuning_does_not_bring_back_the_grace_that_its_rank_has_suspended(clients, tmp_path):
+    rank = WaitPolicy(60, lambda: 60, GraceState(tmp_path / GRACE))
+    info = SessionInfo(clients[1].rank_info, 0, str(Record(State.OFFERED, 1, 0, "node1")), 60)
+    worker = info.connect("s", 60, 1 << 20, tmp_path)
+    other_worker = WaitPolicy(60, lambda: 60, GraceState(tmp_path / GRACE))
+    with rank.without_grace():
+        with worker.without_grace():
+            pass
+        waits_meanwhile = other_worker.should_wait_for_leader(0)
+    worker.client.close()
+    assert (waits_meanwhile, other_worker.should_wait_for_leader(0)) == (False, True)
