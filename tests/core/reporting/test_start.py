@@ -98,6 +98,23 @@ def test_a_job_that_is_killed_has_logged_its_summary_and_kept_its_file_current(c
 
 
 @pytest.mark.any_stack
+def test_a_barrier_that_holds_a_whole_epoch_gets_summaries_but_no_more_than_three(cluster):
+    def scenario(rank):
+        def saved():
+            return SavedReport.read(file).report.total.compiled if file.exists() else 0
+
+        start_clock.SETTLED_S, start_clock._SETTLED_IN_SCOPE_S = 3600, 0.1
+        with compile_once.activate(report_file=(file := cluster.folder / "report.json")) as job, job.barrier("train"):
+            for tag in range(5):
+                kernels.launch(tag)
+                wait_until(lambda count=tag + 1: saved() == count)
+            return (rank.run / "log0").read_text().count(" compiled, ")
+
+    outcome = cluster.run(scenario)
+    assert outcome[0] == 3 and "5 kernels compiled" in outcome.logs[0][-1]
+
+
+@pytest.mark.any_stack
 def test_no_size_is_given_before_it_is_known(cluster):
     def scenario(rank):
         os.environ["LOCAL_RANK"] = str(rank.index)  # As under Lightning's launcher.
