@@ -6,6 +6,7 @@ import shutil
 import site
 import subprocess
 import sys
+import zipfile
 from importlib import metadata
 
 import pytest
@@ -87,8 +88,7 @@ def test_the_benchmark_runs_on_the_toy_model(cluster):
 
 
 @pytest.mark.any_stack
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_works_outside_the_checkout(cluster, source):
+def test_a_copy_installed_from_git_or_a_wheel_works_outside_the_checkout(cluster):
     project, venv = cluster.folder / "project", cluster.folder / "venv"
     shutil.copytree(ROOT / "src", project / "src", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
@@ -100,17 +100,18 @@ def test_an_installed_copy_works_outside_the_checkout(cluster, source):
     (packages,) = venv.glob("lib/*/site-packages")
     (packages / "stack.pth").write_text(site.getsitepackages()[0])
     offline = ["--no-deps", "--no-build-isolation", "--no-index"]
-    if source == "wheel":
-        run(cluster, *pip, "wheel", *offline, project)
-        (target,) = cluster.folder.glob("compile_once-*.whl")
-    else:
-        git = ["git", "-C", project, "-c", "user.name=test", "-c", "user.email=test@example.com"]
-        for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Add the project"]):
-            run(cluster, *git, *arguments)
-        target = f"git+file://{project}"
-    run(cluster, *pip, "install", "--ignore-installed", *offline, target)
+    git = ["git", "-C", project, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Add the project"]):
+        run(cluster, *git, *arguments)
+    run(cluster, *pip, "wheel", *offline, project)
+    (wheel,) = cluster.folder.glob("compile_once-*.whl")
+    run(cluster, *pip, "install", "--ignore-installed", *offline, f"git+file://{project}")
     shutil.rmtree(project)
 
+    with zipfile.ZipFile(wheel) as archive:
+        files = {name: archive.read(name) for name in archive.namelist() if not name.endswith("RECORD")}
+    assert files == {name: (packages / name).read_bytes() for name in files}
+    assert len([name for name in files if name.endswith(".py")]) == len(list((ROOT / "src").rglob("*.py")))
     assert (packages / "compile_once/py.typed").exists()
     (installed,) = metadata.distributions(name="compile-once", path=[str(packages)])
     assert installed.metadata.get_all("Provides-Extra") == ["lightning", "composer", "transformers", "s3"]

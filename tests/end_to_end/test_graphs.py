@@ -60,9 +60,10 @@ def training(backend, *, library):
     return scenario
 
 
-@pytest.mark.parametrize(
-    "backend", [pytest.param("gloo", marks=pytest.mark.any_stack), pytest.param("nccl", marks=pytest.mark.gpu)]
-)
+ON_CPU = pytest.mark.any_stack, pytest.mark.inductor_imported
+
+
+@pytest.mark.parametrize("backend", [pytest.param("gloo", marks=ON_CPU), pytest.param("nccl", marks=pytest.mark.gpu)])
 def test_each_graph_is_lowered_once_and_gradients_equal_stocks(cluster, backend):
     ours = run_on_three_hosts(cluster, training(backend, library=True), backend, timeout_s=300)
     stock = run_on_three_hosts(cluster, training(backend, library=False), backend, timeout_s=300)

@@ -9,7 +9,10 @@ os.environ.update(OMP_NUM_THREADS="1", TORCH_WARM_POOL="0")
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # The usual check starts CUDA, which does not survive a fork.
 for name in (
     *("torch", "triton", "triton.testing", "torch._dynamo", "lightning", "pytorch_lightning", "composer", "pytest"),
-    *("filelock", "fsspec", "psutil", "tqdm", "wrapt", "jinja2", "networkx"),
+    *("filelock", "fsspec", "psutil", "tqdm", "wrapt", "jinja2", "networkx", "hypothesis.strategies"),
+    "triton.experimental.gluon.nvidia.hopper",  # Triton imports it at the first launch.
+    *("compile_once.core.activation", "compile_once.core.compilers.autotune.hooks"),
+    *("compile_once.core.compilers.triton.cache_manager", "compile_once.core.compilers.inductor.graphs.hooks"),
 ):
     with contextlib.suppress(ModuleNotFoundError):
         importlib.import_module(name)
