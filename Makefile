@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENVS ?= .venvs
 JOBS ?= 2
-SKIP =
+TESTS = tests
 PYTEST = -m pytest -n $(JOBS) --dist worksteal $(ARGS)
 EVERY_STACK = not gpu and not foundry and not launchers and not any_stack
 
@@ -23,11 +23,14 @@ test: test-current test-composer test-legacy
 test-current: $(VENVS)/current/.ready $(VENVS)/servers
 	$(<D)/bin/python $(PYTEST)
 
-# The newest and the oldest stack run these, so the one between them does not.
-test-composer: SKIP = tests/callbacks/test_lightning.py tests/core/guards/test_fork.py tests/core/guards/test_extensions.py
+# The stack between the newest and the oldest runs what only it can, and the tests that run on every version.
+test-composer: TESTS = tests/callbacks/test_composer.py tests/callbacks/test_transformers.py \
+	tests/core/guards/test_streaming.py tests/core/test_old_pickles.py tests/end_to_end/test_docs.py \
+	tests/end_to_end/test_examples.py tests/core/compilers/inductor/graphs tests/core/compilers/inductor/test_codecache.py \
+	$(shell PYTHONPATH=tests $(PYTHON) -c 'from versions.core import TESTS; print(*TESTS)')
 
 test-composer test-legacy: test-%: $(VENVS)/%/.ready
-	$(<D)/bin/python $(PYTEST) -m "$(EVERY_STACK)" $(SKIP:%=--ignore=%)
+	$(<D)/bin/python $(PYTEST) -m "$(EVERY_STACK)" $(TESTS)
 
 test-foundry: $(VENVS)/foundry/.ready
 	$(<D)/bin/python $(PYTEST) -m foundry tests/callbacks/test_foundry.py

@@ -100,6 +100,7 @@ def test_an_interrupted_owner_hands_its_claim_on(cluster):
     assert cluster.run(scenario, ranks=3, nodes=3, timeout_s=100).compilers.total() == 1
 
 
+@pytest.mark.any_stack
 def test_a_claim_from_before_a_torchrun_restart_holds_no_one_up(cluster):
     script = cluster.folder / "train.py"
     script.write_text(

@@ -89,8 +89,7 @@ def test_workers_compile_each_kernel_once_even_if_their_pool_predates_activation
     assert winners == others_winners and bool(timed) != bool(others_timed)
 
 
-@pytest.mark.parametrize("own_kernels", [False, True])
-def test_only_rank_0_starts_workers_until_another_has_kernels_of_its_own(cluster, own_kernels):
+def test_only_rank_0_starts_workers_until_another_has_kernels_of_its_own(cluster):
     def scenario(rank):
         from compile_once.core.compilers.inductor import async_compile
         from compile_once.core.utils import resources
@@ -102,21 +101,22 @@ def test_only_rank_0_starts_workers_until_another_has_kernels_of_its_own(cluster
         async_compile.OWN_KERNELS_S = 0.0
         rank.export_variables()
         inductor.install(rank)
-        with compile_once.activate(leader_grace_s=0.1 if own_kernels else 60) as job:
+        with compile_once.activate(leader_grace_s=0.1 if rank.index == 2 else 60) as job:
             from torch._inductor import config
 
             config.compile_threads = config.decide_compile_threads()
             rank.init_group()
             with job.barrier("step"):
-                if rank.index and not own_kernels:
-                    rank.wait_for("stepped")
-                step((lambda x, y: (x - y).sigmoid()) if rank.index and own_kernels else model)
-                rank.signal("stepped")
+                if rank.index == 1:
+                    rank.wait_for("stepped-0")
+                    rank.wait_for("stepped-2")
+                step((lambda x, y: (x - y).sigmoid()) if rank.index == 2 else model)
+                rank.signal(f"stepped-{rank.index}")
         return sizes
 
-    outcome = cluster.run(scenario, ranks=2, nodes=2)
+    outcome = cluster.run(scenario, ranks=3, nodes=3)
     outcome.assert_compiled_once()
-    assert outcome.values == [[3], [3] if own_kernels else []]
+    assert outcome.values == [[3], [], [3]]
 
 
 def padding(**settings):
