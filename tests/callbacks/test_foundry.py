@@ -45,6 +45,6 @@ def test_a_tiny_mpt_trains_and_evaluates_with_the_losses_of_stock(cluster):
     assert len(losses(stock)) >= 6 and losses(ours) == losses(stock)
     assert losses(evaluated)[-1] == losses(stock)[-1]
     for output in (ours, evaluated):
-        assert "sharing Triton kernels on 2 ranks" in output and "2 ranks: 0 kernels compiled" in output
+        assert "sharing Triton kernels on 2 ranks" in output and "2 ranks: nothing was compiled" in output
         assert "warm-up" not in output
     assert "sharing Triton kernels" not in stock
