@@ -14,7 +14,7 @@ import socket
 import sys
 import time
 import traceback
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass
 from datetime import timedelta
 from unittest import mock
@@ -25,6 +25,7 @@ import compile_log
 
 _FORKS = multiprocessing.get_context("forkserver")
 _ours = itertools.count()
+_reservations = deque()
 
 
 @functools.cache
@@ -38,10 +39,16 @@ def _fork_server(preload):
 
 
 def free_port():
-    """Below the range that the kernel hands out by itself, so that no other connection takes it before it is used."""
+    """Below the range that the kernel hands out by itself, so that no other connection takes it before it is used.
+
+    A local socket named after the port keeps other test processes from choosing it meanwhile.
+    """
+    while len(_reservations) > 20:
+        _reservations.popleft().close()
     while True:
         port = 10_000 + (os.getpid() * 97 + next(_ours)) % 20_000
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            _reservations.append(socket.create_server(f"\0compile-once-tests-{port}", family=socket.AF_UNIX))
             return port
 
 
