@@ -68,6 +68,7 @@ def test_an_exception_inside_frees_the_others_at_once(cluster):
             rank.init_group()
             try:
                 with job.barrier("train"):
+                    job.report()  # Entering does not wait for the store. This does, and requests keep their order.
                     rank.meet("inside")
                     [1][rank.index]
             except IndexError:
