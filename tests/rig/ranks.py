@@ -206,12 +206,17 @@ class Cluster:
 
 
 def _await(processes, timeout_s):
-    """Until all have ended, one has failed, or the time is up."""
+    """Until all have ended, one has failed, or the time is up. Those that hang then print their stacks."""
     deadline = time.monotonic() + timeout_s
     while (alive := [each.sentinel for each in processes if each.exitcode is None]) and time.monotonic() < deadline:
         if any(process.exitcode for process in processes):
             return
         multiprocessing.connection.wait(alive, 1)
+    if hanging := [each.pid for each in processes if each.exitcode is None]:
+        for pid in hanging:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGUSR2)
+        time.sleep(1)
 
 
 def _text(path):

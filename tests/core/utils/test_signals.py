@@ -1,6 +1,7 @@
 """What a signal handler raises reaches the program, from every wait of ours."""
 
 import functools
+import os
 import signal
 import sys
 import threading
@@ -61,9 +62,8 @@ def test_it_passes_the_waits_for_peers_and_a_compile_of_its_own(cluster, kind):
                 pass
 
         def held():
-            if not (rank.run / "signal-stopped").exists():
-                rank.signal("compiling")
-                rank.wait_for("stopped")
+            # `Path.touch` and `os.path.exists` would swallow the handler's `TimeoutError`.
+            wait_until(lambda: os.access(rank.run / "signal-stopped", os.F_OK))
 
         tuner = kernels.tuned(kernels.configs((32, 64)))
         tune = functools.partial(kernels.launch_tuned, tuner, tag=1)
