@@ -10,6 +10,7 @@ import weakref
 
 from ..exchange.membership import Membership
 from ..shared_cache import SharedCache
+from ..utils.condition import Condition
 from . import eviction
 from .graph_vote import GraphVote
 from .graph_writer import GraphWriter
@@ -28,7 +29,7 @@ class ArchiveWriter:
         self._kernels = KernelWriter(location, cache, membership.claims_if_connected)
         self._graphs: GraphWriter | None = None
         self._pid = os.getpid()
-        self._changed = threading.Condition()
+        self._changed = Condition()
         self._requested = self._done = 0
         self._is_final = self._is_closed = False
         self._left_s = location.settings.archive_timeout_s

@@ -1,26 +1,24 @@
 """Our own client of the job's `TCPStore`, on which no call can outlast its deadline."""
 
+import contextlib
 import queue
 import random
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
-from concurrent.futures import TimeoutError as FutureTimeoutError
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 from ..errors import StoreLostError
 from ..utils.log import describe
-from ..utils.signals import raise_if_from_signal
 from .compare_set import CompareSet
 
 PROTOCOL = 1
 _PREFIX = f"compile_once/{PROTOCOL}"
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
-_Call = tuple[Callable[["StoreConnection"], Any], "Future[Any]"]
+_Call = tuple[Callable[["StoreConnection"], Any], "Reply[Any]"]
 _ABSENT = "\x01"
 POLLS_PER_S = 4000  # For all ranks together. The store has one thread, which NCCL's monitor needs too.
 LARGE_JOB = 64  # Past this many ranks, a lock or a delay is worth it to save a request.
@@ -104,6 +102,27 @@ class StoreConnection:
         self._store.check([key])
 
 
+class Reply(Generic[_T]):
+    """The outcome of a queued action. Unlike a `Future`, it has no lock that an interrupted waiter can leave held."""
+
+    value: _T
+
+    def __init__(self) -> None:
+        self.error: Exception | None = None
+        self.has_arrived = False
+        self._arrival: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def deliver(self) -> None:
+        self.has_arrived = True
+        self._arrival.put(None)
+
+    def wait(self, timeout_s: float) -> bool:
+        """Returns whether the reply has arrived. Only one thread may wait."""
+        with contextlib.suppress(queue.Empty):
+            self._arrival.get(block=not self.has_arrived, timeout=timeout_s)
+        return self.has_arrived
+
+
 class StoreClient:
     """A client on which every call has a deadline. One thread makes the calls, since torch's client can block for ever.
 
@@ -122,21 +141,20 @@ class StoreClient:
 
     def submit(
         self, action: Callable[Concatenate[StoreConnection, _P], _T], *args: _P.args, **kwargs: _P.kwargs
-    ) -> "Future[_T]":
+    ) -> Reply[_T]:
         """Queue an action without waiting for it. Actions run in order."""
-        future: Future[_T] = Future()
+        reply: Reply[_T] = Reply()
         if not self.lost:
-            self._calls.put((lambda store: action(store, *args, **kwargs), future))
-        return future
+            self._calls.put((lambda store: action(store, *args, **kwargs), reply))
+        return reply
 
-    def result(self, future: "Future[_T]") -> _T:
-        if future.done() or not self.lost:
-            try:
-                return future.result(self.timeout_s)
-            except FutureTimeoutError as error:
-                raise_if_from_signal(error)
-                self.lost = f"has not answered for {self.timeout_s:g} s"
-        raise self._error()
+    def result(self, reply: Reply[_T]) -> _T:
+        if not reply.wait(0 if self.lost else self.timeout_s):
+            self.lost = self.lost or f"has not answered for {self.timeout_s:g} s"
+            raise self._error()
+        if reply.error is not None:
+            raise reply.error
+        return reply.value
 
     def call(self, action: Callable[Concatenate[StoreConnection, _P], _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
         """Run `action(connection, ...)` and wait for it. All its operations together have one deadline."""
@@ -189,16 +207,17 @@ class StoreClient:
     def _serve(self) -> None:
         store = None
         while call := self._calls.get():
-            action, future = call
+            action, reply = call
             try:
                 self._check_open()
                 store = store or StoreConnection(self.rank_info, self.timeout_s, self._check_open)
-                future.set_result(action(store))
+                reply.value = action(store)
             except (RuntimeError, OSError) as error:  # torch reports every network failure as one of these
                 self.lost = self.lost or f"is gone ({describe(error)})"
-                future.set_exception(self._error())
+                reply.error = self._error()
             except Exception as error:
-                future.set_exception(error)
+                reply.error = error
+            reply.deliver()
 
 
 def polls(longest_s: float = 0.1) -> Iterator[float]:

@@ -14,6 +14,7 @@ from typing import Any
 
 from .. import patch_table
 from ..patches import Patches
+from ..utils.condition import Condition
 
 SPAWN_WAIT_S = 2.0
 
@@ -26,7 +27,7 @@ class _Guard:
         self.reset()
 
     def reset(self) -> None:
-        self.changed = threading.Condition()
+        self.changed = Condition()
         self.spawning: set[int] = set()
         self.forking: set[int] = set()
         self.was_collecting = False

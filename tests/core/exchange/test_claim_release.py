@@ -185,8 +185,8 @@ def test_no_loop_on_the_store_outlives_close(client):
             time.sleep(0.001)
 
     before = set(threading.enumerate())
-    future = client.submit(for_ever)
+    reply = client.submit(for_ever)
     client.close()
-    assert isinstance(future.exception(60), StoreLostError)
+    assert reply.wait(60) and isinstance(reply.error, StoreLostError)
     client._thread.join(60)
     assert client._thread in before - set(threading.enumerate())

@@ -1,6 +1,8 @@
 """What a signal handler raises reaches the program, from every wait of ours."""
 
+import contextlib
 import functools
+import itertools
 import os
 import signal
 import sys
@@ -10,8 +12,12 @@ import traceback
 from unittest import mock
 
 import pytest
+from torch.distributed import TCPStore
 
 import compile_once
+from compile_once.core.compilers.pool.queue import Priority, Runner
+from compile_once.core.compilers.triton.open_builds import OpenBuilds
+from compile_once.core.distributed.store import RankInfo, StoreClient
 from compile_once.core.utils.faults import Faults
 from compile_once.core.utils.signals import suppress
 from rig import kernels
@@ -140,6 +146,57 @@ def test_a_rank_that_is_stopped_on_its_way_out_of_a_barrier_is_not_waited_for(cl
         return passed
 
     assert cluster.run(scenario, ranks=2, timeout_s=30).values == [True, True]
+
+
+def interruptions(action):
+    """Runs `action` again and again, raising at the next place where Python can run a handler. Yields after each."""
+    for chosen in itertools.count():
+        places = itertools.count()
+
+        def interrupt(_, event, __, chosen=chosen, places=places):
+            if event in ("call", "c_return") and next(places) == chosen:
+                raise Stop
+
+        try:
+            try:
+                sys.setprofile(interrupt)
+                action()
+            finally:
+                sys.setprofile(None)
+        except Stop:
+            yield  # The traceback still holds the frames, as it does while a job closes.
+        else:
+            return
+
+
+def ends_on_another_thread(action):
+    (thread := threading.Thread(target=action, daemon=True)).start()
+    thread.join(10)
+    return not thread.is_alive()
+
+
+@pytest.mark.any_stack
+def test_the_store_answers_wherever_a_call_was_interrupted():
+    server = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    with contextlib.closing(StoreClient(RankInfo("127.0.0.1", server.port, 0, 2), 10)) as client:
+        counts = [client.add("count", 1) for _ in interruptions(lambda: client.call(lambda _: time.sleep(0.01)))]
+    assert counts[:3] == [1, 2, 3]
+
+
+@pytest.mark.any_stack
+def test_other_threads_can_end_their_builds_wherever_one_was_interrupted():
+    end_build = functools.partial(OpenBuilds().remove, "a build")
+    assert {ends_on_another_thread(end_build) for _ in interruptions(end_build)} == {True}
+
+
+@pytest.mark.any_stack
+def test_other_threads_can_use_the_queue_wherever_one_was_interrupted(cluster):
+    def scenario(rank):
+        with compile_once.activate() as job:
+            post = functools.partial(job._activation.context.queue.post, Runner(len, None, 1), ["a"], str, Priority.NOW)
+            return {ends_on_another_thread(post) for _ in interruptions(post)}
+
+    assert cluster.run(scenario, timeout_s=60)[0] == {True}
 
 
 def stuck(*_, **__):

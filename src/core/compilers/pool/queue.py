@@ -20,6 +20,7 @@ from ...exchange.membership import Membership
 from ...exchange.worker_env import WorkerMembership
 from ...shared_cache import JOB_ONLY
 from ...utils import resources
+from ...utils.condition import Condition
 from ...utils.faults import Faults
 from ...utils.files import digest_of
 from .threads import CompileThreadPool
@@ -70,7 +71,7 @@ class CompileQueue:
         self, pool: CompileThreadPool, membership: Membership | WorkerMembership, faults: Faults, *, share_work: bool
     ) -> None:
         self._pool, self._membership, self._faults, self._share_work = pool, membership, faults, share_work
-        self._changed = threading.Condition()
+        self._changed = Condition()
         self._batches: dict[str, Batch] = {}
         self._runner: Runner | None = None
         self._blocks = self._idle_blocks = self._running = self._finished = 0
@@ -80,7 +81,8 @@ class CompileQueue:
     @contextlib.contextmanager
     def open(self, runner: Runner, *, is_idle: bool) -> Iterator[None]:
         """Take tasks during the block. Only an idle rank runs them on threads, which would slow its own Python down."""
-        with self._changing():
+        with self._changed:
+            self._announce()
             self._runner = runner
             self._blocks, self._idle_blocks = self._blocks + 1, self._idle_blocks + is_idle
         try:
@@ -91,7 +93,8 @@ class CompileQueue:
                     self._thread = thread
             yield
         finally:
-            with self._changing():
+            with self._changed:
+                self._announce()
                 self._blocks, self._idle_blocks = self._blocks - 1, self._idle_blocks - is_idle
 
     def post(
@@ -103,7 +106,8 @@ class CompileQueue:
     ) -> list[Batch]:
         """Ranks whose tasks have equal identities share one batch."""
         batches = []
-        with self._changing():
+        with self._changed:
+            self._announce()
             self._runner = runner
             for part in _split(tasks):
                 name = f"{JOB_ONLY}tasks-{digest_of(''.join(map(identity, part)).encode())[:32]}"
@@ -113,12 +117,11 @@ class CompileQueue:
     def finish(self, runner: Runner, batches: Sequence[Batch], on_progress: Callable[[], None]) -> None:
         """Work on these batches until all their tasks are taken, and this process's threads are idle again."""
         timeout_s = self._membership.wait_timeout_s() / 4
-        with self.open(runner, is_idle=False), self._changing():
+        with self.open(runner, is_idle=False), self._changed:
+            self._announce()
             for batch in batches:
                 batch.is_awaited = True
                 self._batches[batch.name] = batch
-            self._has_news = True
-            self._changed.notify_all()
             seen, progressed = self._finished, time.monotonic()
             while any(batch.has_tasks_left or batch.running for batch in batches):
                 self._changed.wait(_LONGEST_PAUSE_S)
@@ -129,14 +132,10 @@ class CompileQueue:
                     break
         self._pool.wait_until_idle(timeout_s, on_progress)
 
-    @contextlib.contextmanager
-    def _changing(self) -> Iterator[None]:
-        with self._changed:
-            try:
-                yield
-            finally:
-                self._has_news = True
-                self._changed.notify_all()
+    def _announce(self) -> None:
+        """Wake the waiters. They run once the caller frees the lock, and so see all that it changes until then."""
+        self._has_news = True
+        self._changed.notify_all()
 
     def _work(self) -> None:
         slots, claims, last_news = resources.compile_slots(), None, time.monotonic()
@@ -202,7 +201,8 @@ class CompileQueue:
 
     def _take_one(self, batch: Batch, claims: Claims | None, runner: Runner, threads: int) -> None:
         taken = claims.count(f"{batch.name}-{claims.attempt}") if claims else batch.taken + 1
-        with self._changing():
+        with self._changed:
+            self._announce()
             batch.taken = taken
             if taken > len(batch.tasks):
                 return
@@ -223,7 +223,8 @@ class CompileQueue:
             self._end_task(batch)
 
     def _end_task(self, batch: Batch) -> None:
-        with self._changing():
+        with self._changed:
+            self._announce()
             batch.running, self._running, self._finished = batch.running - 1, self._running - 1, self._finished + 1
 
 

@@ -10,6 +10,7 @@ from types import FrameType
 
 from ...shared_cache import Build, EntryKey
 from ...utils import stacks
+from ...utils.condition import Condition
 from ...utils.signals import suppress
 
 _CHECK_S = 0.2
@@ -21,7 +22,7 @@ class OpenBuilds:
     def __init__(self) -> None:
         self.pid = os.getpid()
         self._builds: dict[Build, tuple[int, FrameType]] = {}
-        self._changed = threading.Condition()
+        self._changed = Condition()
         self._is_watched = False
 
     def add(self, build: Build, caller: FrameType) -> None:
