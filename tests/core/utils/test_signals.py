@@ -8,7 +8,6 @@ import signal
 import sys
 import threading
 import time
-import traceback
 from unittest import mock
 
 import pytest
@@ -18,6 +17,7 @@ import compile_once
 from compile_once.core.compilers.pool.queue import Priority, Runner
 from compile_once.core.compilers.triton.open_builds import OpenBuilds
 from compile_once.core.distributed.store import RankInfo, StoreClient
+from compile_once.core.utils import stacks
 from compile_once.core.utils.faults import Faults
 from compile_once.core.utils.signals import suppress
 from rig import kernels
@@ -29,8 +29,7 @@ def signal_when_in(function, ended, delay_s=0):
     """Sends SIGTERM once the main thread is inside a function of that name."""
 
     def is_there():
-        top = sys._current_frames()[threading.main_thread().ident]
-        return any(frame.f_code.co_name == function for frame, _ in traceback.walk_stack(top))
+        return any(call.function == function for call in stacks.calls_of(threading.main_thread().ident))
 
     def send():
         wait_until(is_there)
