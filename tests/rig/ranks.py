@@ -144,11 +144,12 @@ class Cluster:
 
     def __init__(self, folder, libcuda, preload="rig.preload"):
         self.folder, self._libcuda, self._preload = folder, libcuda, preload
-        self._runs = itertools.count()
+        self._runs = 0  # Scenarios pickle the cluster, and from Python 3.14 an `itertools.count` does not pickle.
 
     def run(self, scenario, ranks=1, nodes=1, *, may_die=(), stand_in=True, env=None, timeout_s=200):
         """Ranks in `may_die` are not waited for, and give `None` if they did not finish."""
-        (run := self.folder / f"run{next(self._runs)}").mkdir()
+        (run := self.folder / f"run{self._runs}").mkdir()
+        self._runs += 1
         connect = _fork_server(self._preload).connect_to_new_process
         port = free_port()
         variables = self.variables(run) | (env or {})
