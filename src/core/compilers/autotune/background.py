@@ -245,7 +245,7 @@ def of(context: CompileContext) -> BackgroundTuning | None:
 def _is_launch_of(tuner: Any, frame: FrameType) -> bool:
     """Whether this is Triton's own `Autotuner.run`, which has the key and the arguments in its locals."""
     is_run = (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("triton.runtime.autotuner", "run")
-    return is_run and frame.f_locals.get("self") is tuner and {"key", "args", "kwargs"} <= frame.f_locals.keys()
+    return is_run and frame.f_locals.get("self") is tuner and {"key", "args", "kwargs"} <= set(frame.f_locals)
 
 
 def _resets_arguments(tuner: Any) -> bool:
