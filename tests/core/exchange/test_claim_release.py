@@ -8,17 +8,16 @@ import time
 import pytest
 import torch
 import triton
-from torch.distributed import TCPStore
 
 import compile_once
 from compile_once.core.distributed import blobs
-from compile_once.core.distributed.store import RankInfo, StoreClient
 from compile_once.core.errors import StoreLostError
 from compile_once.core.exchange.claims import Claims
 from compile_once.core.exchange.records import Record, State
 from compile_once.core.exchange.wait_policy import WaitPolicy
 from rig import kernels, machines
 from rig.stack import TRITON, needs_triton_3
+from rig.store import store_client
 
 NO_DEADLINE = {"wait_timeout_s": 3600, "leader_grace_s": 0}
 
@@ -161,9 +160,8 @@ def test_the_grace_is_paid_once_by_a_rank_its_workers_and_its_later_activations(
 
 @pytest.fixture
 def client():
-    server = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    yield (client := StoreClient(RankInfo("127.0.0.1", server.port, 0, 2), 2))
-    client.close()
+    with store_client(timeout_s=2) as client:
+        yield client
 
 
 def test_a_publication_ends_if_its_record_is_deleted_during_the_upload(client, monkeypatch):

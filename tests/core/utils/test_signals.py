@@ -1,6 +1,5 @@
 """What a signal handler raises reaches the program, from every wait of ours."""
 
-import contextlib
 import functools
 import itertools
 import os
@@ -11,18 +10,17 @@ import time
 from unittest import mock
 
 import pytest
-from torch.distributed import TCPStore
 
 import compile_once
 from compile_once.core.compilers.pool.queue import Priority, Runner
 from compile_once.core.compilers.triton.open_builds import OpenBuilds
-from compile_once.core.distributed.store import RankInfo, StoreClient
 from compile_once.core.utils import stacks
 from compile_once.core.utils.faults import Faults
 from compile_once.core.utils.signals import suppress
 from rig import kernels
 from rig.ranks import wait_until
 from rig.stack import TRITON
+from rig.store import store_client
 
 
 def signal_when_in(function, ended, delay_s=0):
@@ -176,8 +174,7 @@ def ends_on_another_thread(action):
 
 @pytest.mark.any_stack
 def test_the_store_answers_wherever_a_call_was_interrupted():
-    server = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    with contextlib.closing(StoreClient(RankInfo("127.0.0.1", server.port, 0, 2), 10)) as client:
+    with store_client(timeout_s=10) as client:
         counts = [client.add("count", 1) for _ in interruptions(lambda: client.call(lambda _: time.sleep(0.01)))]
     assert counts[:3] == [1, 2, 3]
 

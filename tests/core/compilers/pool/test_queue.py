@@ -19,6 +19,7 @@ from compile_once.core.reporting.stats import Stats
 from compile_once.core.utils.faults import Faults
 from rig.exchange import Member
 from rig.ranks import wait_until
+from rig.store import store_client
 
 pytestmark = pytest.mark.any_stack
 
@@ -109,8 +110,7 @@ def test_a_queue_that_keeps_failing_keeps_no_rank_waiting():
 @settings(max_examples=25)
 @given(st.lists(st.lists(st.text(), max_size=3), max_size=8), st.sets(st.integers(0, 3)))
 def test_the_board_gives_back_its_newest_batches_and_leaves_out_damaged_ones(batches, damaged):
-    server = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    with contextlib.closing(StoreClient(RankInfo("127.0.0.1", server.port, 0, 2), 5)) as client:
+    with store_client(timeout_s=5) as client:
         poster, reader = (TaskBoard(client, "board", 4 * CHUNK_BYTES) for _ in range(2))
         posted = [(str(number), number % 4, tasks) for number, tasks in enumerate(batches, 1)]
         for batch in posted:
