@@ -74,6 +74,7 @@ def measure(run: Run, caches: Path, *, profile: bool) -> dict[str, Any]:
             variables = {"RANK": rank, "NODE_RANK": rank, "LOCAL_RANK": 0, "WORLD_SIZE": run.ranks}
             variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, compile_log.VARIABLE: folder / "compiles"}
             variables |= {"TRITON_CACHE_DIR": cache / "triton", "TORCHINDUCTOR_CACHE_DIR": cache / "inductor"}
+            variables["CUDA_CACHE_PATH"] = cache / "cuda"  # For the attention kernels that cuDNN compiles.
             if one_rank.MODES[run.mode].key_per_rank:
                 variables["TORCHINDUCTOR_CACHE_DIR"] = cache / f"inductor{rank}"
             if one_rank.MODES[run.mode].archived:

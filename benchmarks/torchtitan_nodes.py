@@ -76,6 +76,7 @@ def start_node(node: int, mode: str, folder: Path, port: int, options: argparse.
         "TRITON_PTXAS_PATH": str(folder / "ptxas"),
         "TRITON_CACHE_DIR": str(own / "triton"),
         "TORCHINDUCTOR_CACHE_DIR": str(own / "inductor"),
+        "CUDA_CACHE_PATH": str(own / "cuda"),
         "HF_HOME": str(own / "datasets"),
     }
     if mode == "own-keys":
