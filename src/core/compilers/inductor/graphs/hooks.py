@@ -2,7 +2,6 @@
 
 import copy
 import sys
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -26,16 +25,6 @@ def install(patches: Patches) -> None:
     patches.apply(patch_table.GRAPH_FIND, _look_up)
     patches.apply(patch_table.GRAPH_SAVE, _save)
     backward.install(patches)
-    patches.on_import("torch._inductor.compile_fx", lambda _: _hash_triton_meanwhile(patches))
-
-
-def _hash_triton_meanwhile(patches: Patches) -> None:
-    """Every graph's key has a hash of Triton's library, which takes half a second that Dynamo can run beside."""
-    modules = (sys.modules.get(name) for name in ("triton.runtime.cache", "triton.compiler.compiler"))
-    if triton_key := next((module.triton_key for module in modules if module and hasattr(module, "triton_key")), None):
-        thread = threading.Thread(target=triton_key, name="compile-once-triton-key", daemon=True)
-        thread.start()
-        patches.on_undo(thread.join)
 
 
 def _compile(original: Callable[..., Any], graph: Any, inputs: Any, /, *args: Any, **options: Any) -> Any:
