@@ -16,7 +16,10 @@ _BY_FILE = {
         "test_a_cold_rank_0_takes_a_warm_nodes_winner",
         "test_candidates_compile_side_by_side_on_all_ranks_and_a_node_gets_only_the_winner",
     ],
-    "core/compilers/pool/test_workers.py": ["test_binaries_and_metadata_equal_those_of_a_compile_in_the_rank"],
+    "core/compilers/pool/test_workers.py": [
+        "test_binaries_and_metadata_equal_those_of_a_compile_in_the_rank",
+        "test_the_launcher_is_built_while_the_first_candidate_compiles",
+    ],
     "core/compilers/autotune/test_drops.py": [
         "test_duplicates_and_candidates_that_need_too_much_reach_ptxas_on_no_rank[True]",
         "test_the_largest_tiles_of_a_matrix_product_and_of_flash_attention_are_kept",

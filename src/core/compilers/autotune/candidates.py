@@ -5,7 +5,7 @@ import functools
 import inspect
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import triton
@@ -41,7 +41,7 @@ _capture_lock = threading.RLock()
 class _Captured(BaseException):
     """Raised to leave a launch at the point where it would compile."""
 
-    def __init__(self, compile_it: Callable[[], object]) -> None:
+    def __init__(self, compile_it: functools.partial[object]) -> None:
         self.compile_it = compile_it
 
 
@@ -112,7 +112,9 @@ class Candidates:
 
     def quickest(self) -> int | None:
         """The candidate that is quickest to compile, of those that work. It is the same on every rank."""
-        return next(filter(self.fits, reversed(self.slowest_first())), None)
+        order = self.slowest_first()[::-1]
+        self.tasks().build_launcher_beside(order[0])
+        return next(filter(self.fits, order), None)
 
     def may_communicate(self) -> bool:
         """Whether timing might turn out to need the other ranks. The configs' hooks are tried, to find out."""
@@ -255,7 +257,7 @@ class Candidates:
             config.pre_hook(self.tuner.nargs | keywords)
         return self.tuner.fn.run(*self._args, **keywords | {"warmup": True})
 
-    def _capture(self, index: int) -> Callable[[], object] | None:
+    def _capture(self, index: int) -> functools.partial[object] | None:
         """The compile that a candidate needs, with device and target resolved here, on the rank's own thread."""
         with _capture_lock, Patches() as patches:
             original, this_thread = self._jit.compile, threading.get_ident()

@@ -7,12 +7,14 @@ from typing import Any
 
 from ...shared_cache import Build, EntryKey
 from ...utils.log import printable
+from ...utils.signals import suppress
 from .. import device
 from ..context import CompileContext
 from ..error_notes import explain
 from ..pool.threads import Task
 from ..triton import compile_state
 from ..triton.candidate_stages import CandidateCompile
+from ..versions import triton_version
 from .drops import Drop, Drops, Reason
 
 
@@ -22,12 +24,12 @@ class CompileTasks:
     def __init__(self, context: CompileContext, configs: list[Any], *, may_drop: bool) -> None:
         self.keys: dict[int, EntryKey] = {}
         self._context, self._configs = context, configs
-        self._compiles: dict[int, Callable[[], object]] = {}
+        self._compiles: dict[int, functools.partial[object]] = {}
         self._front_ends: dict[object, str] = {}
         self._gpu: tuple[int, Any] | None = None
         self.drops = Drops(context, self.keys, device.shared_memory() if may_drop else None)
 
-    def add(self, index: int, compile_it: Callable[[], object]) -> None:
+    def add(self, index: int, compile_it: functools.partial[object]) -> None:
         if key := compile_state.key_of(compile_it):
             self._gpu = self._gpu or (device.driver().get_current_device(), device.driver().get_current_target())
             self.keys[index], self._compiles[index] = key, compile_it
@@ -35,6 +37,19 @@ class CompileTasks:
     def queue(self, indices: Iterable[int]) -> None:
         """Each rank's pool takes those that no other has claimed."""
         self._context.pool.submit(self._tasks(self._claim_and_compile, indices))
+
+    def build_launcher_beside(self, index: int) -> None:
+        """Before Triton 3.7 a kernel's first load runs the C compiler. Do that now, while the pool compiles the kernel.
+
+        A launcher's source depends only on the kernel's signature, unless that has a tensor descriptor.
+        """
+        if triton_version() < (3, 7) and self._context.membership.rank == 0 and index in self._compiles:
+            source = self._compiles[index].args[0]
+            if "tensordesc" not in str(source.signature):
+                self.queue([index])
+                # Triton reads the metadata after the build. A load meets any other error again.
+                with suppress(Exception), explain.collecting():
+                    device.driver().launcher_cls(source, None)
 
     def cancel(self) -> None:
         self._context.pool.cancel({key.name for key in self.keys.values()})

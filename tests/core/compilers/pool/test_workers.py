@@ -184,3 +184,20 @@ def test_a_knob_that_is_set_after_the_workers_started_reaches_them(cluster):
         }
 
     assert cluster.run(scenario)[0] == ("\n\n", set())
+
+
+@pytest.mark.skipif(TRITON >= (3, 7), reason="this Triton has one launcher for all kernels")
+@pytest.mark.parametrize("background", [False, True])
+def test_the_launcher_is_built_while_the_first_candidate_compiles(cluster, background):
+    def scenario(rank):
+        assembler.install(rank, before=f"touch signal-assembling; {assembler.until('linking')}")
+        rank.gpu.real_launchers = True
+        with compile_once.activate(background_tuning=background):
+            assert rank.gpu.utils  # Triton builds these first.
+            compiler = rank.run / "cc"
+            meet = f"touch signal-linking; {assembler.until('assembling')}"
+            compiler.write_text(compiler.read_text().replace("exec", f"(cd {rank.run}; {meet}); exec"))
+            return kernels.launch_tuned(kernels.tuned())
+
+    outcome = cluster.run(scenario, timeout_s=60)
+    assert outcome[0] in kernels.BLOCKS and len(outcome.links) == len(set(outcome.links)) == 2 and not outcome.warnings
