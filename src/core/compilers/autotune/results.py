@@ -16,12 +16,15 @@ import hashlib
 import json
 import math
 import re
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ...cache.entry import Files
+from ...distributed.store import polls
 from ...errors import DamagedEntryError
+from ...exchange.records import State
 from ...shared_cache import JOB_ONLY, Build, EntryKey, EntryKind
 from ...utils.faults import user_code
 from ...utils.log import printable
@@ -30,6 +33,7 @@ from ..context import CompileContext
 
 FORMAT = 1
 FILE = "winner.json"
+IDLE_HEAD_START_S = 1.0
 _STORE_AS = "store-as"  # A second file, within the job: the name under which each node stores the result.
 
 Timing = float | list[float]
@@ -125,13 +129,28 @@ def find(context: CompileContext, tuning: Tuning) -> AutotuneResult | None:
     return _accept(context, tuning, files)
 
 
-def agree(context: CompileContext, tuning: Tuning, measure: Callable[[Build], AutotuneResult]) -> AutotuneResult:
+def claim_if_idle(context: CompileContext, tuning: Tuning) -> Build | None:
+    """The claim, unless a peer takes it. A timing waits for its rank's compiles, so a rank with none goes first."""
+    if claims := context.membership.claims():
+        entry_key, deadline = tuning.agreed_key(claims.attempt), time.monotonic() + IDLE_HEAD_START_S
+        for now in polls():
+            if context.job_cache.states([entry_key]) != [State.OPEN]:
+                break
+            if not context.pool.running or now > deadline:
+                _synchronize()
+                return context.job_cache.try_claim(entry_key)
+    return None
+
+
+def agree(
+    context: CompileContext, tuning: Tuning, measure: Callable[[Build], AutotuneResult], claimed: Build | None = None
+) -> AutotuneResult:
     """The job's result, after `find` returned none. `measure` runs on the one rank that wins the claim."""
     stored, claims = tuning.stored_key(), context.membership.claims()
     # With no store, the node's cache is all that its processes share.
     cache, entry_key = (context.job_cache, tuning.agreed_key(claims.attempt)) if claims else (context.cache, stored)
     # Timing synchronises. A pending receive from a rank that then waited for our result would deadlock us.
-    outcome = cache.get_or_claim(entry_key, before_claim=_synchronize)
+    outcome = claimed or cache.get_or_claim(entry_key, before_claim=_synchronize)
     if isinstance(build := outcome, Build):
         with build.abandoned_on_error(), contextlib.ExitStack() as stack:
             stack.callback(context.measuring.discard, build)

@@ -33,14 +33,16 @@ def decide(context: CompileContext, tuning: Tuning, measure: Callable[[Build], A
     if result := results.find(context, tuning):
         return result
     with results.without_grace(context), contextlib.ExitStack() as helping:
-        helping.enter_context(compile_tasks.helping(context))
+        # The claim comes first, or this rank would take other tasks, and then have to wait for them.
+        if not (claimed := results.claim_if_idle(context, tuning)) and context.membership.claims():
+            helping.enter_context(compile_tasks.helping(context))
 
         def measure_alone(build: Build) -> AutotuneResult:
             helping.close()
             with _measuring(context, build):
                 return measure(build)
 
-        return results.agree(context, tuning, measure_alone)
+        return results.agree(context, tuning, measure_alone, claimed)
 
 
 @contextlib.contextmanager

@@ -2,12 +2,16 @@
 
 import shutil
 import threading
+import time
 from collections import Counter
 
 import pytest
 import torch
 
 import compile_once
+from compile_once.core.compilers.autotune import results
+from compile_once.core.compilers.context import current_context
+from compile_once.core.compilers.inductor import compile_tasks, decisions
 from compile_once.core.compilers.inductor.sources import identity_of
 from rig import inductor
 from rig.stack import TORCH
@@ -91,6 +95,53 @@ def test_a_rank_that_waits_for_a_graph_compiles_its_candidates_and_a_dropped_one
     assert len(list(cluster.folder.glob("run0/signal-ahead-*"))) > 2  # Its two configs, and neighbours of theirs.
     assert outcome[0][:2] == outcome[1][:2]
     assert "PTX codegen error" in outcome.output and "Likely cause" not in outcome.output and not outcome.warnings
+
+
+def decide(rank):
+    """Gives the rank that timed the decision."""
+
+    def measure(_):
+        return results.AutotuneResult(0, [float(rank.index)])
+
+    return decisions.decide(current_context(), results.Tuning("mm", 1, ("mm",)), measure).timings[0]
+
+
+@pytest.mark.any_stack
+def test_the_rank_that_times_a_decision_starts_no_compile_of_another_graph_for_which_it_would_wait(cluster):
+    def scenario(rank):
+        started = []
+        compile_tasks._run = started.append
+        rank.gpu.synchronize = lambda: time.sleep(0.5)  # Before the claim, and long enough to take a task.
+        with compile_once.activate():
+            rank.init_group()
+            if rank.index == 1:
+                compile_tasks.post(current_context(), ["a slow choice of the backward"])
+                assert decide(rank) == 1
+            rank.meet("done")
+        return started
+
+    assert cluster.run(scenario, ranks=2, env=NO_WORKERS).values == [[], []]
+
+
+@pytest.mark.any_stack
+@pytest.mark.parametrize("idle_rank_comes", [True, False])
+def test_a_rank_that_is_compiling_leaves_a_decision_to_an_idle_one_but_not_for_long(cluster, idle_rank_comes):
+    def scenario(rank):
+        if idle_rank_comes:
+            results.IDLE_HEAD_START_S = 100
+        with compile_once.activate():
+            rank.init_group()
+            if rank.index == 0:
+                current_context().pool.submit({"slow": lambda: rank.wait_for("decided")})
+                threading.Timer(0.5, rank.signal, ["late"]).start()
+            else:
+                rank.wait_for("late" if idle_rank_comes else "decided")
+            timer = decide(rank)
+            rank.signal("decided")
+            rank.meet("done")
+        return timer
+
+    assert cluster.run(scenario, ranks=2, env=NO_WORKERS).values == [int(idle_rank_comes)] * 2
 
 
 @pytest.mark.any_stack
