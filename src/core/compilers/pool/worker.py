@@ -91,6 +91,10 @@ def serve(connection: Connection) -> None:
         vars(group).update(setup.knobs[name])
     backend = compiler.make_backend(setup.target)
     options = backend.parse_options(setup.options)
+    if fingerprint(backend, options) != setup.fingerprint:  # torch.compile may have chosen another ptxas since.
+        for value in type(backend).parse_options.__globals__.values():
+            getattr(value, "cache_clear", lambda: None)()
+        backend = compiler.make_backend(setup.target)
     if (own := fingerprint(backend, options)) != setup.fingerprint:
         connection.send(f"its compiler is {own}, and the rank's is {setup.fingerprint}")
         return

@@ -16,7 +16,7 @@ import wrapt
 import compile_once
 from rig import assembler, kernels, tuned_kernels
 from rig.ranks import wait_until
-from rig.stack import TRITON, needs_triton_3
+from rig.stack import TORCH, TRITON, needs_triton_3
 
 pytestmark = needs_triton_3
 
@@ -184,6 +184,31 @@ def test_a_knob_that_is_set_after_the_workers_started_reaches_them(cluster):
         }
 
     assert cluster.run(scenario)[0] == ("\n\n", set())
+
+
+@pytest.mark.inductor_imported
+@pytest.mark.skipif(TORCH < (2, 7), reason="this torch bundles no ptxas")
+def test_workers_follow_the_rank_when_torch_compile_switches_it_to_torchs_own_ptxas(cluster):
+    def scenario(rank):
+        from torch._inductor.runtime import compile_tasks
+
+        from compile_once.core.compilers.inductor.async_compile import use_bundled_ptxas
+
+        assembler.install(rank)
+        bundled, tools = rank.run / "bundled", [name for name in os.environ if name.startswith("TRITON_PTXAS_")]
+        noting = '[ "$1" = --version ] && echo bundled || echo >> "$0.log"'
+        bundled.write_text(f'#!/bin/sh\n{noting}\nexec {os.environ[max(tools)]} "$@"\n')
+        bundled.chmod(0o755)
+        compile_tasks._set_triton_ptxas_path = lambda: os.environ.update(dict.fromkeys(tools, str(bundled)))
+        with compile_once.activate():
+            kernels.launch_tuned(kernels.tuned(kernels.configs((32, 64))))
+            use_bundled_ptxas()
+            kernels.launch_tuned(kernels.tuned(kernels.configs((128, 256))))
+        return (rank.run / "bundled.log").read_text(), [each.caller for each in assembler.assemblies(rank)], os.getpid()
+
+    outcome = cluster.run(scenario)
+    with_bundled, callers, rank_pid = outcome[0]
+    assert with_bundled == "\n\n" and len(callers) == 4 and rank_pid not in callers and not outcome.warnings
 
 
 @pytest.mark.skipif(TRITON >= (3, 7), reason="this Triton has one launcher for all kernels")
