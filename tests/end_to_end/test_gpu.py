@@ -73,6 +73,7 @@ def test_one_rank_times_the_padding_of_a_matrix_product_and_no_random_stream_mov
     assert outcome.values == [1, 0] and not outcome.warnings
 
 
+@pytest.mark.whole_gpu
 def test_a_stalling_host_biases_tritons_timer_and_not_ours(on_gpu):
     def scenario(rank):
         import triton.testing
