@@ -89,6 +89,7 @@ def chart(rows: list[Row], path: Path) -> None:
 
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "compile-once", "font.size": 10})
     cold = medians([row for row in rows if row["warm"] == MODES[row["mode"]].archived])  # Node caches start empty.
+    cold = {workload: found for workload, found in cold.items() if found[0]["mode"] == "stock"}
     heights = [len(found) + 0.4 for found in cold.values()]
     size = (8.5, 0.42 * sum(heights) + 0.7)
     figure, panels = plt.subplots(len(cold), figsize=size, height_ratios=heights, layout="constrained", squeeze=False)
@@ -102,7 +103,7 @@ def chart(rows: list[Row], path: Path) -> None:
         panel.set_xticks([])
         panel.tick_params(length=0)
         panel.spines[["top", "right", "bottom"]].set_visible(False)
-    where = rows[0]["machine"]
+    where = max((row["machine"] for row in rows), key=lambda machine: machine["cores"])  # Stock may have had fewer.
     figure.suptitle(
         f"Time to the end of the first step, from cold caches\nAll ranks share one {where['gpu']} and "
         f"{where['cores']} cores. Each panel has its own scale.",
