@@ -25,7 +25,7 @@ _MAX_THREADS_WHILE_TIMING = 4
 def run(candidates: Candidates, build: Build | None) -> AutotuneResult:
     started, timing_s = time.monotonic(), 0.0
     candidates.queue()
-    candidates.tasks().build_launcher_beside(candidates.slowest_first()[-1])
+    candidates.build_launcher()
     timers = timer.timers_for(candidates.tuner.do_bench) if candidates.has_quick_timer() else None
     dropped: dict[int, Drop] = {}
     timings: dict[int, Any] = {}

@@ -112,9 +112,13 @@ class Candidates:
 
     def quickest(self) -> int | None:
         """The candidate that is quickest to compile, of those that work. It is the same on every rank."""
-        order = self.slowest_first()[::-1]
-        self.tasks().build_launcher_beside(order[0])
-        return next(filter(self.fits, order), None)
+        self.build_launcher()
+        return next(filter(self.fits, reversed(self.slowest_first())), None)
+
+    def build_launcher(self) -> None:
+        """Before Triton 3.7 a kernel's first load runs the C compiler. Do that while the quickest one compiles."""
+        if triton_version() < (3, 7) and self.context.membership.rank == 0:
+            self.tasks().build_launcher_beside(self.slowest_first()[-1])
 
     def may_communicate(self) -> bool:
         """Whether timing might turn out to need the other ranks. The configs' hooks are tried, to find out."""

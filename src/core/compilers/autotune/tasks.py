@@ -14,7 +14,6 @@ from ..error_notes import explain
 from ..pool.threads import Task
 from ..triton import compile_state
 from ..triton.candidate_stages import CandidateCompile
-from ..versions import triton_version
 from .drops import Drop, Drops, Reason
 
 
@@ -39,17 +38,12 @@ class CompileTasks:
         self._context.pool.submit(self._tasks(self._claim_and_compile, indices))
 
     def build_launcher_beside(self, index: int) -> None:
-        """Before Triton 3.7 a kernel's first load runs the C compiler. Do that now, while the pool compiles the kernel.
-
-        A launcher's source depends only on the kernel's signature, unless that has a tensor descriptor.
-        """
-        if triton_version() < (3, 7) and self._context.membership.rank == 0 and index in self._compiles:
-            source = self._compiles[index].args[0]
-            if "tensordesc" not in str(source.signature):
-                self.queue([index])
-                # Triton reads the metadata after the build. A load meets any other error again.
-                with suppress(Exception), explain.collecting():
-                    device.driver().launcher_cls(source, None)
+        """A launcher's source depends only on the kernel's signature, unless that has a tensor descriptor."""
+        if index in self._compiles and "tensordesc" not in str((source := self._compiles[index].args[0]).signature):
+            self.queue([index])
+            # Triton reads the metadata after the build. A load meets any other error again.
+            with suppress(Exception), explain.silenced():
+                compile_state.abandon_on_error(device.driver().launcher_cls, source, None)
 
     def cancel(self) -> None:
         self._context.pool.cancel({key.name for key in self.keys.values()})

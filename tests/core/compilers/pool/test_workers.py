@@ -226,3 +226,19 @@ def test_the_launcher_is_built_while_the_first_candidate_compiles(cluster, backg
 
     outcome = cluster.run(scenario, timeout_s=60)
     assert outcome[0] in kernels.BLOCKS and len(outcome.links) == len(set(outcome.links)) == 2 and not outcome.warnings
+
+
+def test_in_a_warm_up_a_rank_that_compiles_nothing_prepares_only_the_candidates_that_it_launches(cluster):
+    def scenario(rank):
+        prepared, configs = set(), kernels.configs((32, 64, 128))
+        for config in configs:
+            config.pre_hook = lambda arguments: prepared.add(arguments["BLOCK"])
+        rank.gpu.milliseconds = lambda launch: launch.BLOCK
+        tuner = kernels.tuned(configs)
+        with compile_once.activate(share_work=False, leader_grace_s=60) as job:
+            rank.init_group()
+            with job.barrier("step"):
+                job.warm_up(lambda: kernels.launch_tuned(tuner), torch.nn.Identity())
+        return prepared
+
+    assert cluster.run(scenario, ranks=2, nodes=2).values == [{32, 64, 128}, {32}]
