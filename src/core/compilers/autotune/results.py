@@ -22,8 +22,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ...cache.entry import Files
-from ...distributed.store import polls
 from ...errors import DamagedEntryError
+from ...exchange.claims import Claims
 from ...exchange.records import State
 from ...shared_cache import JOB_ONLY, Build, EntryKey, EntryKind
 from ...utils.faults import user_code
@@ -129,26 +129,25 @@ def find(context: CompileContext, tuning: Tuning) -> AutotuneResult | None:
     return _accept(context, tuning, files)
 
 
-def claim_if_idle(context: CompileContext, tuning: Tuning) -> Build | None:
-    """The claim, unless a peer takes it. A timing waits for its rank's compiles, so a rank with none goes first."""
-    if claims := context.membership.claims():
-        entry_key, deadline = tuning.agreed_key(claims.attempt), time.monotonic() + IDLE_HEAD_START_S
-        for now in polls():
-            if context.job_cache.states([entry_key]) != [State.OPEN]:
-                break
-            if not context.pool.running or now > deadline:
-                _synchronize()
-                return context.job_cache.try_claim(entry_key)
-    return None
-
-
 def agree(
-    context: CompileContext, tuning: Tuning, measure: Callable[[Build], AutotuneResult], claimed: Build | None = None
+    context: CompileContext,
+    tuning: Tuning,
+    measure: Callable[[Build], AutotuneResult],
+    *,
+    idle_first: bool = False,
+    before_waiting: Callable[[], object] = lambda: None,
 ) -> AutotuneResult:
-    """The job's result, after `find` returned none. `measure` runs on the one rank that wins the claim."""
+    """The job's result, after `find` returned none. `measure` runs on the one rank that wins the claim.
+
+    With `idle_first`, a rank that is compiling leaves the claim to one that is not, since a timing waits for its rank's
+    compiles. Those that do not get it call `before_waiting`.
+    """
     stored, claims = tuning.stored_key(), context.membership.claims()
     # With no store, the node's cache is all that its processes share.
     cache, entry_key = (context.job_cache, tuning.agreed_key(claims.attempt)) if claims else (context.cache, stored)
+    claimed = None
+    if claims and idle_first and not (claimed := _claim_if_idle(context, claims, entry_key)):
+        before_waiting()
     # Timing synchronises. A pending receive from a rank that then waited for our result would deadlock us.
     outcome = claimed or cache.get_or_claim(entry_key, before_claim=_synchronize)
     if isinstance(build := outcome, Build):
@@ -171,6 +170,21 @@ def without_grace(context: CompileContext) -> contextlib.AbstractContextManager[
     """In the block, work goes to the first rank that needs it. Rank 0 may be busy elsewhere for a long time."""
     claims = context.membership.claims()
     return claims.without_grace() if claims else contextlib.nullcontext()
+
+
+def _claim_if_idle(context: CompileContext, claims: Claims, entry_key: EntryKey) -> Build | None:
+    deadline = time.monotonic() + IDLE_HEAD_START_S
+
+    def may_claim() -> bool:
+        return not context.pool.running or time.monotonic() > deadline
+
+    for _ in claims.client.polls(may_claim):
+        if context.job_cache.states([entry_key]) != [State.OPEN]:
+            break
+        if may_claim():
+            _synchronize()
+            return context.job_cache.try_claim(entry_key)
+    return None
 
 
 def _accept(context: CompileContext, tuning: Tuning, files: Files) -> AutotuneResult:

@@ -110,8 +110,7 @@ def _agree(
 
     tuning = tuning_of(tuner, launchers, args)
     with results.without_grace(context):
-        if not (result := results.find(context, tuning)):
-            result = results.agree(context, tuning, measure, results.claim_if_idle(context, tuning))
+        result = results.find(context, tuning) or results.agree(context, tuning, measure, idle_first=True)
     if not result.is_reusable:
         tuner.save_cache_hook = None  # Inductor would keep the winner in its own cache.
     return {launcher: result.timing(index) for index, launcher in enumerate(launchers)}

@@ -33,8 +33,9 @@ def decide(context: CompileContext, tuning: Tuning, measure: Callable[[Build], A
     if result := results.find(context, tuning):
         return result
     with results.without_grace(context), contextlib.ExitStack() as helping:
-        # The claim comes first, or this rank would take other tasks, and then have to wait for them.
-        if not (claimed := results.claim_if_idle(context, tuning)) and context.membership.claims():
+
+        def help_meanwhile() -> None:
+            """Not before the claim is lost, or this rank would take other tasks, and then have to wait for them."""
             helping.enter_context(compile_tasks.helping(context))
 
         def measure_alone(build: Build) -> AutotuneResult:
@@ -42,7 +43,7 @@ def decide(context: CompileContext, tuning: Tuning, measure: Callable[[Build], A
             with _measuring(context, build):
                 return measure(build)
 
-        return results.agree(context, tuning, measure_alone, claimed)
+        return results.agree(context, tuning, measure_alone, idle_first=True, before_waiting=help_meanwhile)
 
 
 @contextlib.contextmanager
