@@ -95,9 +95,9 @@ def serve(connection: Connection) -> None:
         for value in type(backend).parse_options.__globals__.values():
             getattr(value, "cache_clear", lambda: None)()
         backend = compiler.make_backend(setup.target)
-    if (own := fingerprint(backend, options)) != setup.fingerprint:
-        connection.send(f"its compiler is {own}, and the rank's is {setup.fingerprint}")
-        return
+        if (own := fingerprint(backend, options)) != setup.fingerprint:
+            connection.send(f"its compiler is {own}, and the rank's is {setup.fingerprint}")
+            return
     connection.send(None)
     if setup.is_background:
         os.nice(_LOWEST_PRIORITY)
