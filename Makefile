@@ -38,12 +38,12 @@ test-foundry: $(VENVS)/foundry/.ready
 test-launchers: $(VENVS)/launchers/.ready
 	$(<D)/bin/python $(PYTEST) -m launchers tests/end_to_end/test_launchers.py
 
-test-gpu: TESTS = tests/end_to_end/test_gpu.py tests/end_to_end/test_gpu_autotune.py \
+GPU_TESTS = tests/end_to_end/test_gpu.py tests/end_to_end/test_gpu_autotune.py \
 	tests/end_to_end/test_cold_start.py tests/end_to_end/test_graphs.py tests/callbacks/test_transformers.py
 
 test-gpu: $(VENVS)/gpu/.ready
-	$(<D)/bin/python $(PYTEST) -m "gpu and not whole_gpu" $(TESTS)
-	$(<D)/bin/python -m pytest -m whole_gpu tests/end_to_end/test_gpu.py
+	$(<D)/bin/python $(PYTEST) -m "gpu and not whole_gpu" $(GPU_TESTS)
+	$(<D)/bin/python -m pytest -m whole_gpu $(GPU_TESTS)
 
 test-nfs: $(VENVS)/current/.ready
 	PYTHONPATH="tests:$$PYTHONPATH" nice $(<D)/bin/python -m nfs $(ARGS)

@@ -89,7 +89,7 @@ def chart(rows: list[Row], path: Path) -> None:
 
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "compile-once", "font.size": 10})
     cold = medians([row for row in rows if row["warm"] == MODES[row["mode"]].archived])  # Node caches start empty.
-    cold = {workload: found for workload, found in cold.items() if found[0]["mode"] == "stock"}
+    cold = {workload: found for workload, found in cold.items() if found[0]["mode"] == "stock"} or cold
     heights = [len(found) + 0.4 for found in cold.values()]
     size = (8.5, 0.42 * sum(heights) + 0.7)
     figure, panels = plt.subplots(len(cold), figsize=size, height_ratios=heights, layout="constrained", squeeze=False)
