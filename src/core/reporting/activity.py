@@ -4,6 +4,7 @@ Reading stacks needs no patch, gives wall seconds that add up, and sees compiler
 """
 
 import threading
+from collections.abc import Iterable
 
 from ..utils import stacks
 
@@ -37,6 +38,7 @@ _PARTS: dict[tuple[str, str | None], str] = {
     ("torch._functorch.aot_autograd", "aot_module_simplified"): "tracing_s",
     ("torch._dynamo.convert_frame", "_compile"): "tracing_s",
 }
+_MODULES = {module for module, _ in _PARTS}
 
 
 def current_part(training_thread: int) -> str | None:
@@ -48,6 +50,15 @@ def current_part(training_thread: int) -> str | None:
         return None
     started = {thread.ident for thread in threading.enumerate() if type(thread).__name__ != "_DummyThread"}
     watched = (thread for thread in stacks.thread_ids() if thread == training_thread or thread not in started)
-    calls = (call for thread in watched for call in stacks.calls_of(thread))
-    parts = (_PARTS.get((call.module, call.function)) or _PARTS.get((call.module, _ANY)) for call in calls)
-    return next(filter(None, parts), None)
+    return next(filter(None, (_part_of(stacks.calls_of(thread)) for thread in watched)), None)
+
+
+def _part_of(calls: Iterable[stacks.Call]) -> str | None:
+    """What a listed module does while it is imported is not its work. Making an optimizer imports several of them."""
+    part = None
+    for call in calls:
+        if call.function == "<module>" and call.module in _MODULES:
+            part = None
+        else:
+            part = part or _PARTS.get((call.module, call.function)) or _PARTS.get((call.module, _ANY))
+    return part

@@ -1,6 +1,7 @@
 """What the report says of a start. Compiles and timings are held up by a known time, so that their share is known."""
 
 import os
+import runpy
 import shutil
 import signal
 import sys
@@ -14,7 +15,7 @@ from compile_once import Figures, LateCompile, Settings, Start
 from compile_once.core.reporting import publisher, start_clock
 from compile_once.core.reporting.advice import advice_for
 from compile_once.core.reporting.report_file import SavedReport
-from rig import inductor, kernels
+from rig import inductor, kernels, programs
 from rig.ranks import wait_until
 from rig.stack import TORCH
 
@@ -67,6 +68,32 @@ def test_tracing_lowering_graph_hits_recompiles_and_an_eager_function_are_report
     assert (first[0].graph_hits, again[0].graph_hits, first[0].recompiles) == (0, 2, 2)
     assert "'doubled'" in first[0].eager[0] and "hit Dynamo's recompile limit, and now runs eagerly" in first.log
     assert "next, mark the sizes that vary in 'doubled'" in first.log
+
+
+@pytest.mark.any_stack
+def test_importing_the_compilers_is_not_their_work(cluster):
+    script = """if True:
+        import torch, compile_once
+        with compile_once.activate() as job:
+            torch.optim.SGD(torch.nn.Linear(2, 2).parameters(), lr=0.1)  # This imports Dynamo and Inductor.
+            import triton.testing
+            print("starts:", job.report().total.starts)
+    """
+    printed = programs.run(cluster, sys.executable, "-c", script)
+    assert "starts: ()" in printed and "nothing was compiled" in printed
+
+
+@pytest.mark.any_stack
+def test_a_compile_during_the_import_of_a_users_module_counts(cluster):
+    def scenario(rank):
+        rank.before_each_compile(lambda: time.sleep(HELD_S))
+        (path := rank.run / "compiles_on_import.py").write_text("from rig import kernels\nkernels.launch(0)\n")
+        with compile_once.activate() as job:
+            runpy.run_path(str(path))
+            return job.report().total.starts
+
+    (start,) = cluster.run(scenario)[0]
+    assert start.compiling_s > HELD_S / 2
 
 
 @pytest.mark.any_stack
