@@ -13,6 +13,7 @@ import compile_log
 
 
 def run_rank(result: Path) -> None:
+    import torch._dynamo  # noqa: F401  The optimizer imports this, which takes seconds with or without the library.
     import torch.distributed as dist
 
     import compile_once
@@ -21,7 +22,6 @@ def run_rank(result: Path) -> None:
     compile_log.install(int(os.environ["RANK"]))
     with compile_once.activate() as job:
         device = raw_ddp.set_up()
-        __import__("torch._dynamo")  # The optimizer imports this, which takes seconds with or without the library.
         dist.barrier()
         started = time.monotonic()
         loss = raw_ddp.train_and_evaluate(job, device)
