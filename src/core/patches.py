@@ -73,17 +73,24 @@ class Patches:
         self.on_undo(restore)
 
     def around(self, owner: object, name: str, hook: Callable[..., Any]) -> None:
-        """Route calls of a module's function or a class's method through `hook(original, *args, **kwargs)`."""
+        """Route calls of a module's function or a class's method through `hook(original, *args, **kwargs)`.
+
+        A hook's signature says which calls it understands. Any other call goes straight to the original.
+        """
         found = inspect.getattr_static(owner, name)
         binder = type(found) if isinstance(found, staticmethod | classmethod) else None
         original = found.__func__ if binder else found
         if getattr(original, _HOOK, None) == (self, hook):  # The module imported it from one that we had patched.
             return
 
+        understands = _fits_signature(hook)
+
         # A class's attributes must not become the function's.
         @functools.wraps(original, updated=() if isinstance(original, type) else functools.WRAPPER_UPDATES)
         def patched(*args: Any, **kwargs: Any) -> Any:
-            return hook(original, *args, **kwargs) if self.live else original(*args, **kwargs)
+            if self.live and understands(original, *args, **kwargs):
+                return hook(original, *args, **kwargs)
+            return original(*args, **kwargs)
 
         setattr(patched, _HOOK, (self, hook))
         self.set(owner, name, binder(patched) if binder else patched)
@@ -104,6 +111,22 @@ class Patches:
         """Undo the changes, last first. One that fails does not stop the others."""
         self.live = False
         self._undo.close()
+
+
+def _fits_signature(hook: Callable[..., Any]) -> Callable[..., bool]:
+    signature = inspect.signature(hook)
+    kinds = {parameter.kind for parameter in signature.parameters.values()}
+    if kinds >= {inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD}:
+        return lambda *args, **kwargs: True
+
+    def fits(*args: Any, **kwargs: Any) -> bool:
+        try:
+            signature.bind(*args, **kwargs)
+        except TypeError:
+            return False
+        return True
+
+    return fits
 
 
 def restore_variable(name: str, *, ours: str, theirs: str | None) -> None:

@@ -19,6 +19,7 @@ from .cache_dir import codecache
 from .sources import identity_of
 
 _KERNEL = "triton_"  # Its name in the module that Inductor generates to time it.
+_USUAL_SPILLS = 8  # Inductor's default for the registers that a kernel may spill.
 
 
 def install(patches: Patches) -> None:
@@ -49,9 +50,17 @@ def _generate(original: Callable[..., str], scheduling: Any, nodes: Any, *args: 
     return source
 
 
-def _time(original: Callable[..., tuple[float, str]], scheduling: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
-    time_it = functools.partial(original, scheduling, module, *args, **kwargs)
-    if (context := _context()) and not decisions.is_measuring():
+def _time(
+    original: Callable[..., tuple[float, str]],
+    scheduling: Any,
+    module: Any,
+    n_spills_threshold: int = _USUAL_SPILLS,
+    node_names: Any = None,
+) -> Any:
+    """Takes no other argument. With `skip_perf_cache`, the caller wants the winner that a timing leaves in `module`."""
+    time_it = functools.partial(original, scheduling, module, n_spills_threshold, node_names)
+    context = _context()
+    if context and n_spills_threshold == _USUAL_SPILLS and not decisions.is_measuring():
         with context.faults.guard("sharing the timing of a fusion", "this rank times it for itself"):
             tuning = _tuning(Path(module.__file__).read_text())
             result = decisions.decide(context, tuning, functools.partial(_measure, context, module, time_it))

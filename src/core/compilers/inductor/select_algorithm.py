@@ -65,15 +65,17 @@ def _look_up(
     op: str,
     inputs: str,
     benchmark: Any,
-    **more: Any,
+    hint_override: int | None = None,
 ) -> Timings:
+    more = {} if hint_override is None else {"hint_override": hint_override}  # torch 2.7 has no such argument.
+
     def look_up(among: Sequence[Any], timer: Any) -> Timings:
         return original(cache, among, op, inputs, timer, **more)
 
     if context := sharing_context():
         with context.faults.guard("sharing the tuning of a template", "this rank tunes for itself"):
             if _is_shared(choices):
-                tuning = _tuning(choices, op, inputs, more.get("hint_override"))
+                tuning = _tuning(choices, op, inputs, hint_override)
                 if benchmark:
                     measure = functools.partial(_measure, context, choices, look_up, benchmark)
                     return dict(zip(choices, decisions.decide(context, tuning, measure).timings, strict=True))  # type: ignore[arg-type]
