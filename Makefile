@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENVS ?= .venvs
 JOBS ?= 2
+STACK ?= current
 TESTS = tests
 PYTEST = -m pytest -n $(JOBS) --dist worksteal $(ARGS)
 EVERY_STACK = not gpu and not foundry and not launchers and not any_stack
@@ -12,7 +13,7 @@ UV = $(VENVS)/uv/bin/uv
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-current test-composer test-legacy test-foundry test-gpu test-nfs test-chaos
-.PHONY: test-launchers test-versions lint benchmark
+.PHONY: test-launchers test-twins test-versions lint benchmark
 .NOTPARALLEL:
 
 demo: $(VENVS)/current/.ready
@@ -50,6 +51,9 @@ test-nfs: $(VENVS)/current/.ready
 
 test-chaos: $(VENVS)/current/.ready
 	PYTHONPATH="tests:examples:$$PYTHONPATH" $(<D)/bin/python -m chaos $(ARGS)
+
+test-twins: $(VENVS)/$(STACK)/.ready
+	PYTHONPATH="tests:examples:$$PYTHONPATH" $(<D)/bin/python -m twins $(ARGS)
 
 test-versions: $(UV)
 	PYTHONPATH="tests:$$PYTHONPATH" $(PYTHON) -m versions --uv $(UV) --folder $(VENVS)/versions --jobs $(JOBS) $(ARGS)

@@ -9,7 +9,7 @@ from typing import Any
 from ..core import settings as settings_module
 from ..core.archive.storage import is_url, open_storage, without_password
 from ..core.archive.survey import StackContents
-from ..core.compilers.locations import archive_address
+from ..core.compilers.locations import archive_addresses
 from ..core.errors import CompileOnceError
 from ..core.utils.log import describe
 from ..core.utils.parsing import OFF
@@ -132,7 +132,7 @@ def _row_per_cache(arguments: argparse.Namespace, row: Callable[[CacheView], dic
     if arguments.cache_dir or not arguments.archive:
         views += _caches.node_views(settings, elsewhere=not arguments.cache_dir)
     rows = [{"kind": view.kind, "place": view.place} | row(view) for view in views]
-    if (arguments.archive or not arguments.cache_dir) and (location := archive_address(settings)):
+    for location in archive_addresses(settings) if arguments.archive or not arguments.cache_dir else ():
         try:
             storage = open_storage(location, trust_others=True)  # Packs are only checked here, never loaded.
             if (missing := storage.missing()) == "bucket":

@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import dataclasses
 import os
-import sys
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -33,6 +32,7 @@ from .reporting.publisher import Publisher
 from .reporting.start_clock import StartClock
 from .reporting.stats import Stats
 from .settings import Settings
+from .shared_cache import is_graph
 from .utils.faults import Faults
 from .utils.log import log
 from .utils.text import plural
@@ -97,12 +97,14 @@ class Activation:
                 self.context = CompileContext(worker_env, self.membership, stats, faults, self.phases, user_manager)
                 set_context(self.context)
         with faults.guard("looking after the caches", "they are neither pruned nor archived"):
-            placements = compilers.placements
-            self._background = BackgroundTasks(settings, placements, self.context, self.membership, faults)
+            self._background = BackgroundTasks(
+                settings, compilers.placements, self.context, self._read_local, self.membership, faults
+            )
             self._cleanup.callback(self._background.close)
         self._cleanup.callback(self.membership.disconnect)
-        with faults.guard("hooking into Inductor's files", "they are neither checked nor archived"):
-            CodeCacheHooks(patches, faults, stats, self._background.graphs if self._background else lambda: None)
+        with faults.guard("hooking into Inductor's files", "they are not checked"):
+            # After the hooks for graphs, so that a file is checked before those read it.
+            CodeCacheHooks(patches, faults, stats, compilers.read_only_folder("Inductor"))
         with faults.guard("watching for the process group", "its store is joined at the first barrier"):
             process_group.watch(patches, on_init=self._on_group_init, on_destroy=self._on_group_destroy)
         self._clock = StartClock(stats, self._on_tick)
@@ -128,17 +130,14 @@ class Activation:
             self.announce()
 
     def on_connect(self, session: Session) -> None:
-        if context := self.context:
-            session.serve_node(
-                lambda count: (graphs.listed_names() + context.cache.node_cache.newest(count))[:count],
-                lambda name: (graphs.GraphCache.of(context) if graphs.is_graph(name) else context.cache).encoded(name),
-            )
-        if self._background:
-            self._background.on_connect(session)
+        if self.context:
+            kernels = self.context.cache.node_cache
+            session.serve_node(lambda count: (graphs.listed_names() + kernels.newest(count))[:count], self._read_local)
 
-    def on_disconnect(self) -> None:
-        if self._background:
-            self._background.on_disconnect()
+    def _read_local(self, name: str) -> bytes | None:
+        """An entry of this node, as it is sent to peers and to the archive."""
+        assert self.context
+        return (graphs.cache_of(self.context) if is_graph(name) else self.context.cache).encoded(name)
 
     def announce(self) -> None:
         """Log the opening line once. It is put off until the rank is known or the first work arrives."""
@@ -158,6 +157,8 @@ class Activation:
         )
         if self.context and self.context.archive:
             places += f"; the archive is {self.context.archive.location.name}"
+            if self.context.graph_archive and self.context.graph_archive is not self.context.archive:
+                places += f", and for graphs {self.context.graph_archive.location.name}"
         what = "sharing Triton kernels" if self.context else "with no usable Triton, guarding forks only"
         log.info("%s%s; %s", what, size, places)
         if self.context:
@@ -174,12 +175,15 @@ class Activation:
             Figures.from_dict(self._stats.counts()),
             late=tuple(self.phases.late),
             not_shared=tuple(context.not_shared) if context else (),
+            not_archived=tuple(context.not_archived) if context else (),
             starts=clock.starts() if clock else (),
             waited_s=clock.waited_s() if clock else 0.0,
             archive_miss=archive.why_missed(context.gpu) if context and archive else "",
             **self._recompiles.figures(),
         )
-        return dataclasses.replace(figures, advice=advice_for(figures, self.settings, has_archive=bool(archive)))
+        has_lowered = any(start.lowering_s for start in figures.starts)
+        has_archive = bool(context.graph_archive if context and has_lowered else archive)
+        return dataclasses.replace(figures, advice=advice_for(figures, self.settings, has_archive=has_archive))
 
     def _on_tick(self, is_due: bool, has_settled: bool) -> None:
         if has_settled:
@@ -284,7 +288,7 @@ class Activation:
     def _leave(self, *, wait_for_peers: bool) -> None:
         own = self.figures()
         if self._background:
-            self._background.before_leaving(failed=not wait_for_peers or sys.exc_info()[1] is not None)
+            self._background.start_archiving()  # Now, while the other ranks can still upload their entries.
         if own == self._summarised_figures and not self.membership.session:
             return
         self._summarised_figures = own
@@ -293,7 +297,7 @@ class Activation:
         self.membership.leave(own, wait_for_peers=wait_for_peers)
         report = self.membership.report(own) if self.membership.rank == 0 else None
         if self._background:
-            self._background.on_leave()
+            self._background.finish_archiving()
         if report:
             self._publisher.publish(report)
         self.membership.disconnect()

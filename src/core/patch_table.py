@@ -145,7 +145,7 @@ PADDING_DECISION = Patch(
     Target(f"{_PAD_MM}:_should_pad", since=(2, 11)),
 )
 PADDING_LOOKUP = Patch(_PADDING, Target(f"{_PAD_MM}:get_cached_should_pad"))
-# A newer torch may have new settings that put the rank into a graph, so what follows is off until it is checked.
+# A newer torch may shape a graph in new ways, so what follows is off until it is checked.
 OLDEST_INDUCTOR, NEWEST_INDUCTOR = (2, 7), (2, 16)
 _TEMPLATES = "shared tuning of templates"
 TEMPLATE_LOOKUP = Patch(_TEMPLATES, Target(f"{_SELECTOR}.lookup", since=(2, 7), until=NEWEST_INDUCTOR))
@@ -190,6 +190,28 @@ GRAPH_FIND = Patch(
 GRAPH_SAVE = Patch(
     _SHARED_GRAPHS, Target(f"{_CODECACHE}:FxGraphCache._save_graph", since=(2, 7), until=NEWEST_INDUCTOR)
 )
+GRAPH_FOLDERS = Patch(
+    _SHARED_GRAPHS,
+    Target(f"{_CODECACHE}:FxGraphCache._get_tmp_dir", since=(2, 7), until=NEWEST_INDUCTOR),
+    Target(f"{_AUTOGRAD_CACHE}:AOTAutogradCache._get_tmp_dir", since=(2, 7), until=NEWEST_INDUCTOR),
+)
+GRAPH_WRITE = Patch(
+    _SHARED_GRAPHS,
+    Target(f"{_CODECACHE}:write_atomic", since=(2, 7), until=NEWEST_INDUCTOR),
+    Target(f"{_AUTOGRAD_CACHE}:write_atomic", since=(2, 7), until=NEWEST_INDUCTOR),
+)
+RANK_READ = Patch(
+    _SHARED_GRAPHS, Target(f"{_C10D}:ProcessGroup.rank", since=(2, 7), until=NEWEST_INDUCTOR), is_temporary=True
+)
+GROUP_USE = Patch(
+    _SHARED_GRAPHS, Target(f"{_C10D}:_rank_not_in_group", since=(2, 7), until=NEWEST_INDUCTOR), is_temporary=True
+)
+_TRACES = "archiving of AOTAutograd's entries"
+TRACE = Patch(
+    _TRACES, Target("torch._dynamo.backends.common:AotAutograd.__call__", since=(2, 7), until=NEWEST_INDUCTOR)
+)
+TRACE_FIND = Patch(_TRACES, Target(f"{_AUTOGRAD_CACHE}:AOTAutogradCache._lookup", since=(2, 7), until=NEWEST_INDUCTOR))
+TRACE_SAVE = Patch(_TRACES, Target(f"{_AUTOGRAD_CACHE}:AOTAutogradCache.save", since=(2, 7), until=NEWEST_INDUCTOR))
 BUNDLING = Patch(
     _SHARED_GRAPHS, Target("torch._inductor.triton_bundler:TritonBundler.put", since=(2, 7), until=NEWEST_INDUCTOR)
 )
@@ -222,8 +244,8 @@ TUNING_WRITE = Patch(
 LIBRARY_BUILD = Patch(_FILES, Target(f"{_CODECACHE}:_worker_compile_cpp", since=(2, 4)))
 GRAPH_LOAD = Patch(_FILES, Target("torch._inductor.output_code:CompiledFxGraph.after_deserialization", since=(2, 6)))
 KERNEL_SOURCE = Patch(_FILES, Target(f"{_ASYNC_COMPILE}:AsyncCompile.triton", since=(2, 4)))
-_GRAPHS = "check or archiving of cached graphs"
-GRAPH_LOOKUP = Patch(_GRAPHS, Target(f"{_CODECACHE}:FxGraphCache._get_tmp_dir_for_key"))
+_GRAPHS = "check of cached graphs"
+GRAPH_LOOKUP = Patch(_GRAPHS, Target(f"{_CODECACHE}:FxGraphCache._lookup_graph"))
 AUTOGRAD_LOOKUP = Patch(_GRAPHS, Target(f"{_AUTOGRAD_CACHE}:AOTAutogradCache._lookup", since=(2, 5)))
 _INDUCTOR_NOTES = "note on the error of a generated kernel"
 INDUCTOR_LAUNCHER = Patch(

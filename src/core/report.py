@@ -77,6 +77,9 @@ class Figures:
     eager: tuple[str, ...] = ()  # The functions that have hit Dynamo's recompile limit.
     archive_miss: str = ""  # Why the archive would lack this job's kernels, by what it held at the start.
     advice: tuple[str, ...] = ()
+    not_archived: tuple[str, ...] = ()  # Each reason for which AOTAutograd's entries stayed on their node.
+    verified: int = 0
+    differences: int = 0
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Figures":
@@ -91,8 +94,9 @@ class Figures:
 COUNTS = (
     *("compiled", "received", "cached", "restored", "launchers", "tuned", "damaged", "fallbacks"),
     *("compile_s", "wait_s", "saved_s", "lowered", "graphs_received", "dropped", "graph_hits", "recompiles"),
+    *("verified", "differences"),
 )
-_TEXTS = ("not_shared", "eager", "advice")
+_TEXTS = ("not_shared", "not_archived", "eager", "advice")
 
 
 @dataclass(frozen=True)
@@ -143,6 +147,8 @@ class Report:
             plural(total.recompiles, "recompile"): total.recompiles,
             f"{total.restored} restored from the archive": total.restored,
             f"{total.damaged} damaged and rebuilt": total.damaged,
+            f"{total.verified} verified, with no mismatch": total.verified and not total.differences,
+            f"{total.verified} verified, with {plural(total.differences, 'difference')}": total.differences,
             f"{len(total.late)} compiled late": total.late,
             **dict.fromkeys(map(str, total.starts[:1]), True),
             f"no rank waited more than {total.waited_s:.1f} s": total.waited_s,
@@ -165,5 +171,6 @@ class Report:
     def _notes(self) -> list[str]:
         total = self.total
         notes = [f"graphs were not shared, as {reason}" for reason in total.not_shared]
+        notes += [f"a later job traces graphs again, as {reason}" for reason in total.not_archived]
         notes += [f"{name} hit Dynamo's recompile limit, and now runs eagerly" for name in total.eager]
         return notes + [f"the archive {total.archive_miss}"] * bool(total.archive_miss and total.compiled)

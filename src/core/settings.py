@@ -65,7 +65,12 @@ class Settings:
         True, as_flag, "Every rank compiles autotune candidates. Off, only the rank that times them does."
     )
     share_graphs: bool = _setting(
-        True, as_flag, "One rank lowers a `torch.compile` graph for all that have its key. Off, each lowers its own."
+        True, as_flag, "Share plain `torch.compile` graphs with other ranks and the archive. Off, none leaves its node."
+    )
+    verify: bool = _setting(
+        False,
+        as_flag,
+        "Each rank builds and runs its own kernels and graphs, and compares them with what it would have received.",
     )
     quick_tuning: bool = _setting(
         True,

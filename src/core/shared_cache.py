@@ -24,10 +24,15 @@ from .utils.log import describe, log
 from .utils.signals import is_from_signal, raise_if_from_signal
 
 JOB_ONLY = "agreed-"  # An entry whose name has this prefix is kept in no cache and no archive.
+GRAPH = "graph-"  # The prefix of Inductor's graphs and AOTAutograd's entries, which a node keeps in Inductor's folder.
 SPARE = "spare"  # The name of the folder that takes new kernels once the node's cache is full.
 _BUILD_LOCALLY = "this rank builds what it needs itself"
 _FETCH_ATTEMPTS = 3
 _NOTABLE_WAIT_S = 0.02
+
+
+def is_graph(name: str) -> bool:
+    return name.startswith(GRAPH)
 
 
 class EntryKind(Enum):
@@ -68,11 +73,12 @@ class SharedCache:
     read_only: ReadOnlyCache | None = None
     usage: Usage | None = None
     has_other_writers: bool = False  # The user's own cache manager writes to the same folders.
+    node_cache_class: type[NodeCache] = NodeCache
 
     def __post_init__(self) -> None:
-        self.node_cache = NodeCache(self.root, staging=self.run_dir, usage=self.usage)
+        self.node_cache = self.node_cache_class(self.root, staging=self.run_dir, usage=self.usage)
         self._spare: NodeCache | None = None
-        self._counted: set[str] = set()
+        self._counted: dict[str, str] = {}  # For each entry, the figure under which the report has it.
         self._found_damaged: set[str] = set()
 
     def get_or_claim(self, key: EntryKey, before_claim: Callable[[], object] = lambda: None) -> "Entry | Build":
@@ -174,12 +180,27 @@ class SharedCache:
 
     def replace(self, key: EntryKey, files: Files) -> Entry:
         """Store an entry that the job has agreed on, in place of the node's own."""
-        self._counted.add(key.name)
+        self._counted.setdefault(key.name, key.kind.value)
         if not (entry := self._read(key)) or entry.files != files:
             entry = self._install_with_lock(key, files)
         if claims := self.get_claims():
             claims.offer(key.name, entry.written_at)
         return entry
+
+    def upload(self, key: EntryKey) -> None:
+        """Hand an entry of the node's to rank 0, for the archive, unless another rank is doing so or has."""
+        with self.faults.guard("publishing a graph", "it is not archived"):
+            entry, claims = self._read(key), self.get_claims()  # With no store, rank 0 goes by what it has read.
+            if entry and claims and (lease := claims.try_acquire(key.name)):
+                try:
+                    self.publish(key, entry.files)
+                finally:
+                    claims.release(lease)
+
+    def source_of(self, name: str) -> str:
+        """How this process came by an entry: `received`, `restored`, or else `cached`."""
+        figure = self._counted.get(name)
+        return figure if figure in ("received", "restored") else "cached"
 
     def is_from_this_job(self, entry: Entry) -> bool:
         return entry.written_at >= self.since
@@ -324,7 +345,7 @@ class SharedCache:
 
     def _count(self, key: EntryKey, figure: str, files: Files, peer: int | None = None) -> None:
         if key.name not in self._counted:
-            self._counted.add(key.name)
+            self._counted[key.name] = figure
             self.stats.add("saved_s", cost_s := entry_format.cost_of(files))
             self.stats.record(Event(figure, key.label, key.name, cost_s=cost_s, peer=peer))
             if key.kind is EntryKind.KERNEL:
@@ -419,7 +440,7 @@ class Build:
 
     def _count_as_built(self) -> float:
         """Returns the seconds that the build took."""
-        self._cache._counted.add(self.key.name)
+        self._cache._counted[self.key.name] = self.key.kind.value
         self._cache.stats.add(figure := self.key.kind.value)
         seconds = time.monotonic() - self._started
         self._cache.stats.record(

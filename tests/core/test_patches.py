@@ -3,11 +3,13 @@
 import importlib
 import inspect
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 import compile_once
 from compile_once.core import patch_table, patch_targets
+from compile_once.core.patches import Patches
 from rig import kernels, traces
 from rig.programs import ROOT
 
@@ -50,6 +52,15 @@ def test_every_patch_lands_none_is_undeclared_and_closing_takes_all_back(cluster
     *wrong, count = outcome[0]
     assert wrong == [[], [], [], []] and count > 20
     assert not outcome.warnings
+
+
+@pytest.mark.any_stack
+def test_a_call_that_a_hook_does_not_take_goes_to_the_original():
+    owner = SimpleNamespace(time=lambda module, skip_cache=False: "stock")
+    with Patches() as patches:
+        patches.around(owner, "time", lambda original, module: "ours")
+        assert [owner.time(1), owner.time(module=1)] == ["ours"] * 2
+        assert [owner.time(1, True), owner.time(1, skip_cache=False)] == ["stock"] * 2
 
 
 def lose_two_targets():

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from ..errors import DamagedEntryError
-from .formats import catalogue, graphs
+from .formats import catalogue, old_graphs
 from .formats import pack as pack_format
 from .storage import TEMP_SUFFIX, FileInfo, Storage
 
@@ -16,12 +16,12 @@ IN_USE_S = 900.0  # What was touched this recently is kept. A live job touches i
 MAX_PER_FOLDER = 1000
 
 _KERNEL_FILE = rf"{pack_format.NAME}\.(pack|catalogue)(\.draft)?"
-_GRAPH_FILE = rf"{graphs.NODE_FILE}\.(pack|final)(\.draft)?"
+_GRAPH_FILE = rf"{old_graphs.NODE_FILE}\.(pack|final)(\.draft)?"
 
 
 @dataclass(frozen=True)
 class ArchiveItem:
-    """What is kept or removed as one: a file of kernels, or a generation of graphs."""
+    """What is kept or removed as one: a file of entries, or the graphs that one job wrote in version 1."""
 
     path: str
     folder: str
@@ -47,9 +47,9 @@ def list_items(storage: Storage) -> list[ArchiveItem]:
             used_at = newest + 1e-3 if file.name.endswith(catalogue.SUFFIX) else file.used_at
             found.append(ArchiveItem(f"{folder}/{file.name}", folder, (file,), used_at))
         for world_size_dir in _folders(storage, f"{stack}/graphs", r"\d+"):
-            for generation in _folders(storage, world_size_dir, graphs.GENERATION):
-                if files := _files(storage, generation, _GRAPH_FILE):
-                    found.append(ArchiveItem(generation, generation, files, max(file.used_at for file in files)))
+            for job in _folders(storage, world_size_dir, old_graphs.JOB_FOLDER):
+                if files := _files(storage, job, _GRAPH_FILE):
+                    found.append(ArchiveItem(job, job, files, max(file.used_at for file in files)))
     return sorted(found, key=lambda item: item.used_at)
 
 
@@ -77,7 +77,7 @@ def remove(storage: Storage, item: ArchiveItem) -> bool:
             storage.remove(f"{item.folder}/{file.name}")
     except OSError:  # It is another user's, or busy on NFS. A later job tries again.
         return False
-    if item.path == item.folder:  # A generation of graphs has a folder of its own.
+    if item.path == item.folder:  # A job's graphs of version 1 have a folder of their own.
         storage.remove_folder(item.folder)
     return True
 

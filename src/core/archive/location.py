@@ -1,27 +1,36 @@
-"""Where a job's archive is, and how its failures are handled."""
+"""Where a job's archives are, and how their failures are handled."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from ..cache.placement import Placement, private_name
 from ..errors import CompileOnceError, DamagedEntryError, StoreLostError
-from ..exchange.worker_env import WorkerEnv
+from ..exchange.worker_env import Archives, WorkerEnv
 from ..reporting.stats import Stats
 from ..settings import Settings
 from ..utils.faults import Faults
+from ..utils.files import read_if_possible, write_atomic
 from ..utils.log import describe, printable
 from ..utils.parsing import OFF
-from ..utils.signals import raise_if_from_signal
+from ..utils.signals import raise_if_from_signal, suppress
 from .storage import Storage, open_storage, without_password
 
 
-def archive_of(settings: Settings, placements: Iterable[Placement]) -> str:
-    """The archive's path or URL, or "". The default is on the network mount from which a cache was moved."""
+def archives_of(settings: Settings, triton: Placement, inductor: Placement) -> Archives:
+    """A default archive is in the folder on a network mount that a cache left, and so is deleted with that folder."""
     if settings.archive is not None:
-        return "" if settings.archive == OFF else str(settings.archive)
-    moved = [place.wanted for place in placements if place.reason and not place.unusable]
-    return str(default_archive(moved[-1])) if moved else ""
+        address = "" if settings.archive == OFF else str(settings.archive)
+        return Archives(address, address, address)
+    kernels, graphs = (str(default_archive(each.wanted)) if each.is_copy else "" for each in (triton, inductor))
+    if not kernels or not graphs or kernels == graphs:
+        return Archives(kernels or graphs, graphs, graphs)
+    # Version 1 kept graphs with the kernels. They are read for as long as Inductor's folder is not deleted.
+    first_seen = Path(kernels).with_name("inductor-created")
+    with suppress(OSError):
+        if not first_seen.exists():
+            write_atomic(first_seen, inductor.created.encode())
+    return Archives(kernels, graphs, kernels if read_if_possible(first_seen) == inductor.created.encode() else "")
 
 
 def default_archive(compiler_dir: Path) -> Path:
@@ -29,14 +38,14 @@ def default_archive(compiler_dir: Path) -> Path:
 
 
 class ArchiveLocation:
-    """The address and settings of a job's archive, which its readers and writers share."""
+    """The address and settings of an archive, which its readers and writers share."""
 
-    def __init__(self, worker_env: WorkerEnv, faults: Faults, stats: Stats) -> None:
+    def __init__(self, address: str, worker_env: WorkerEnv, faults: Faults, stats: Stats) -> None:
         self.settings = Settings(**worker_env.settings)
-        self.stack, self.cache_root, self.run_dir = worker_env.stack, Path(worker_env.root), worker_env.run_dir
-        self.name = printable(without_password(worker_env.archive))
+        self.stack, self.run_dir = worker_env.stack, worker_env.run_dir
+        self.name = printable(without_password(address))
         self.faults = faults
-        self._path, self._stats = worker_env.archive, stats
+        self._path, self._stats = address, stats
         self._damaged: set[str] = set()
 
     def open(self) -> Storage:

@@ -8,6 +8,7 @@ from functools import partial
 
 from ..cache.kernel_facts import KernelFacts, facts_of
 from ..errors import DamagedEntryError
+from ..shared_cache import is_graph
 from ..utils.signals import suppress
 from .formats import pack as pack_format
 from .formats.kernels import folder_of
@@ -49,7 +50,7 @@ def contents_of(storage: Storage, stack: str, packs: int | None = None) -> Stack
     for file in sorted(files, key=lambda file: file.name, reverse=True)[:packs]:
         with suppress(DamagedEntryError, OSError):
             pack = pack_format.Pack(partial(storage.read, f"{folder}/{file.name}"), file.size, folder)
-            new = [name for name in pack.spans if name not in seen]
+            new = [name for name in pack.spans if name not in seen and not is_graph(name)]
             seen.update(new)
             others = [name for name in new if not name.startswith(WINNER_PREFIX)]
             contents.winners, contents.is_empty = contents.winners + len(new) - len(others), False
@@ -61,9 +62,9 @@ def contents_of(storage: Storage, stack: str, packs: int | None = None) -> Stack
 
 def survey(storage: Storage, own_stack: str) -> list[StackContents]:
     """A quick look, at this stack or, if that has nothing, at a few others."""
-    if not (own := contents_of(storage, own_stack, packs=2)).is_empty:
+    if not (own := contents_of(storage, own_stack, packs=4)).is_empty:
         return [own]
-    others = (contents_of(storage, stack, packs=1) for stack in stacks_in(storage)[:3] if stack != own_stack)
+    others = (contents_of(storage, stack, packs=2) for stack in stacks_in(storage)[:3] if stack != own_stack)
     return [each for each in others if not each.is_empty]
 
 

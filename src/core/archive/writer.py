@@ -3,18 +3,21 @@
 import concurrent.futures.thread  # noqa: F401
 import functools
 import os
-import sys
 import threading
 import time
 import weakref
+from collections.abc import Callable
 
+from ..cache import entry as entry_format
+from ..cache.usage import pins_of
+from ..errors import DamagedEntryError, StoreLostError
 from ..exchange.membership import Membership
-from ..shared_cache import SharedCache
+from ..shared_cache import JOB_ONLY, is_graph
 from ..utils.condition import Condition
+from ..utils.signals import suppress
 from . import eviction
-from .graph_vote import GraphVote
-from .graph_writer import GraphWriter
-from .kernel_writer import KernelWriter
+from .entry_writer import EntryWriter
+from .formats.kernels import keeping_few, merging_seldom
 from .location import ArchiveLocation
 
 FLUSH_EVERY_S = 60.0
@@ -22,16 +25,27 @@ _open_writers: "weakref.WeakSet[ArchiveWriter]" = weakref.WeakSet()
 
 
 class ArchiveWriter:
-    """The thread that writes a rank's kernels and graphs to the archive."""
+    """The thread that writes the whole job's entries to its archives, if this is rank 0.
 
-    def __init__(self, location: ArchiveLocation, cache: SharedCache, membership: Membership) -> None:
-        self._location, self._membership = location, membership
-        self._kernels = KernelWriter(location, cache, membership.claims_if_connected)
-        self._graphs: GraphWriter | None = None
+    `read_local` gives an entry of this node as it is sent.
+    """
+
+    def __init__(
+        self,
+        location: ArchiveLocation,
+        graph_location: ArchiveLocation | None,
+        read_local: Callable[[str], bytes | None],
+        membership: Membership,
+    ) -> None:
+        self._location, self._read_local, self._membership = location, read_local, membership
+        self._kernels = EntryWriter(location, self._read, location.run_dir / "packs", keeping_few)
+        self._graphs = None
+        if graph_location:
+            self._graphs = EntryWriter(graph_location, self._read, location.run_dir / "graph-packs", merging_seldom)
         self._pid = os.getpid()
         self._changed = Condition()
         self._requested = self._done = 0
-        self._is_final = self._is_closed = False
+        self._is_closed = False
         self._left_s = location.settings.archive_timeout_s
         self._thread = threading.Thread(target=self._work, name="compile-once-archive", daemon=True)
         if not location.settings.archive_read_only:
@@ -39,35 +53,17 @@ class ArchiveWriter:
             _open_writers.add(self)
             _finish_before_pools_close()
 
-    def start_graphs(self, vote: GraphVote) -> None:
-        self.stop_graphs()
-        membership = self._membership
-        self._graphs = GraphWriter(self._location, membership.rank, membership.world_size, vote)
-
-    def stop_graphs(self) -> None:
-        graphs, self._graphs = self._graphs, None
-        if graphs:
-            graphs.close()
-
-    def graphs(self) -> GraphWriter | None:
-        """`None` while a rank of several has no store, since it cannot know which graphs its peers restore."""
-        if self._pid != os.getpid() or self._is_closed:
-            return None
-        if self._graphs is None and self._membership.is_alone():
-            self._graphs = GraphWriter(self._location, 0, 1, None)
-        return self._graphs
-
-    def request_flush(self, *, final: bool = False) -> int:
+    def request_flush(self) -> int:
         with self._changed:
-            self._requested, self._is_final = self._requested + 1, final
+            self._requested += 1
             self._changed.notify_all()
             return self._requested
 
-    def finish(self, *, failed: bool) -> None:
+    def finish(self) -> None:
         """Wait until everything so far is written. All calls together wait at most `archive_timeout_s`."""
         if not self._thread.is_alive():
             return
-        started, requested = time.monotonic(), self.request_flush(final=not failed)
+        started, requested = time.monotonic(), self.request_flush()
         with self._changed:
             is_done = self._changed.wait_for(lambda: self._done >= requested, max(0.0, self._left_s))
         self._left_s -= time.monotonic() - started
@@ -84,30 +80,52 @@ class ArchiveWriter:
             self._changed.notify_all()
         if self._thread.is_alive():
             self._thread.join(min(1.0, max(0.0, self._left_s)))
-        self.stop_graphs()
         _open_writers.discard(self)
 
     def _work(self) -> None:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._is_closed or self._requested > self._done, FLUSH_EVERY_S)
-                requested, final = self._requested, self._is_final and self._requested > self._done
+                requested = self._requested
             if self._is_closed:
                 return
-            self._flush(final=final)
+            if self._membership.rank == 0:
+                self._flush()
             with self._changed:
                 self._done = requested
                 self._changed.notify_all()
 
-    def _flush(self, *, final: bool) -> None:
-        location, is_rank_0, has_grown = self._location, self._membership.rank == 0, False
-        with location.guard("writing to", "a later job may build this job's kernels again"):
-            has_grown = is_rank_0 and self._kernels.flush()
-        with location.guard("writing to", "a later job may compile this job's graphs again"):
-            has_grown |= bool((graphs := self._graphs) and graphs.flush(final=final))
+    def _flush(self) -> None:
+        used = [*pins_of(self._location.run_dir), *self._names_from_peers()]
+        self._write(self._kernels, [name for name in used if not is_graph(name)])
+        if self._graphs:
+            self._write(self._graphs, [name for name in used if is_graph(name)])
+
+    def _write(self, writer: EntryWriter, used: list[str]) -> None:
+        location, has_grown = writer.location, False
+        with location.guard("writing to", "a later job may build this job's kernels and graphs again"):
+            has_grown = writer.flush(used)
         with location.guard("pruning", "it may stay past archive_limit_gb"):
-            if has_grown and is_rank_0:
+            if has_grown:
                 eviction.prune(location.open(), int(location.settings.archive_limit_gb * 1e9))
+
+    def _names_from_peers(self) -> list[str]:
+        with suppress(StoreLostError):
+            if claims := self._membership.claims_if_connected():
+                return [name for name in claims.new_names() if not name.startswith(JOB_ONLY)]
+        return []
+
+    def _read(self, name: str) -> bytes | None:
+        return self._read_local(name) or self._read_from_peers(name)
+
+    def _read_from_peers(self, name: str) -> bytes | None:
+        """`None` for an entry that is still being built. The next flush tries again."""
+        claims = self._membership.claims_if_connected()
+        with suppress(StoreLostError, DamagedEntryError):
+            if claims and (record := claims.find(name, "an entry for the archive")):
+                entry_format.decode(name, data := claims.download(record))
+                return data
+        return None
 
 
 @functools.cache
@@ -117,7 +135,7 @@ def _finish_before_pools_close() -> None:
     def finish() -> None:
         for writer in list(_open_writers):
             if writer._pid == os.getpid():
-                writer.finish(failed=hasattr(sys, "last_value"))
+                writer.finish()
 
     # These hooks run in reverse order, so ours precedes that of `concurrent.futures.thread`, imported above.
     getattr(threading, "_register_atexit", lambda _: None)(finish)

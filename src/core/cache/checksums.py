@@ -26,6 +26,12 @@ def matches(checksum_file: Path, data: bytes) -> bool:
     return digest_of(data) in read_lines(checksum_file)
 
 
+def checksum_in(private_dir: Path, relative: str, data: bytes) -> bool | None:
+    """Whether a file matches its checksum. `None` if it has none, as when a stock process wrote it."""
+    checksum_file = private_dir / FOLDER / checksum_file_name(relative)
+    return matches(checksum_file, data) if os.path.exists(checksum_file) else None
+
+
 class Checksums:
     """The checksum files of one Inductor folder. `private_dir` is this user's subfolder of it."""
 
@@ -67,6 +73,5 @@ class Checksums:
         write_atomic(path, data, staging=self._run_dir.path)
 
     def verify(self, relative: str, data: bytes) -> bool | None:
-        """`None` for a file that has no checksum, such as one that a stock process wrote."""
-        checksum_file = self.pin(relative)
-        return matches(checksum_file, data) if checksum_file.exists() else None
+        self.pin(relative)
+        return checksum_in(self._dir.parent, relative, data)

@@ -18,7 +18,7 @@ from ..errors import DamagedEntryError
 from ..utils.faults import Faults
 from ..utils.files import read_lines
 from ..utils.signals import suppress
-from . import checksums
+from . import checksums, graph_record
 from . import entry as entry_format
 from .node_cache import NodeCache
 from .run_dirs import is_unused, remove_if_unused
@@ -32,7 +32,7 @@ _KEPT_SHARE = 0.9  # Evict to below the limit, so that each new entry does not s
 
 @dataclass(frozen=True)
 class CacheItem:
-    """What is kept or removed as one. `companions` are its lock or checksum files."""
+    """What is kept or removed as one. `companions` are its lock, checksum and record files."""
 
     name: str
     path: Path
@@ -96,18 +96,20 @@ class InductorDir(CacheDir):
         for sums in _children(self.root / checksums.FOLDER):
             with suppress(OSError):
                 relative, used_at = "".join(read_lines(sums)[:1]), sums.stat().st_mtime
-                path = self.root.parent / relative
+                path, record = self.root.parent / relative, self.root / graph_record.FOLDER / sums.name
                 if checksums.checksum_file_name(relative) == sums.name and path.is_file():
-                    yield CacheItem(sums.name, path, on_disk(path.stat().st_size) + on_disk(1), used_at, (sums,))
+                    size = on_disk(path.stat().st_size) + on_disk(1)
+                    yield CacheItem(sums.name, path, size, used_at, (sums, record))
                 else:
-                    yield CacheItem(sums.name, sums, on_disk(1), used_at)
+                    yield CacheItem(sums.name, sums, on_disk(1), used_at, (record,))
 
     def run_dirs(self) -> list[Path]:
         return _children(self.root / ".runs")
 
     def find_damage(self, item: CacheItem) -> str | None:
         with suppress(FileNotFoundError):
-            if not all(checksums.matches(sums, item.path.read_bytes()) for sums in item.companions):
+            sums = self.root / checksums.FOLDER / item.name
+            if item.path != sums and not checksums.matches(sums, item.path.read_bytes()):
                 return "it does not match its checksum"
         return None
 

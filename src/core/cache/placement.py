@@ -39,6 +39,18 @@ class Placement:
     wanted: Path
     reason: str | None = None
     unusable: bool = False
+    created: str = ""  # For a copy: tells `wanted` from an earlier folder at its path.
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether the folder stands in for a usable one on a network mount."""
+        return bool(self.reason) and not self.unusable
+
+    @property
+    def read_only(self) -> Path | None:
+        """`wanted`, if it was left because it cannot be written. One that holds another user's files is not read."""
+        is_read_only = self.unusable and os.path.isdir(self.wanted) and not os.access(self.wanted, os.W_OK)
+        return self.wanted if is_read_only else None
 
 
 def private_name(user: int | None = None) -> str:

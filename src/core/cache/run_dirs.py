@@ -4,7 +4,6 @@ import fcntl
 import itertools
 import os
 import shutil
-import time
 import uuid
 from pathlib import Path
 
@@ -30,9 +29,6 @@ class LockedDir:
                 self.close()
                 raise
 
-    def exists(self) -> bool:
-        return os.fstat(self._descriptor).st_nlink > 0
-
     def close(self) -> None:
         os.close(self._descriptor)
 
@@ -53,20 +49,6 @@ def create_run_dir(cache_root: Path) -> LockedDir:
     run = LockedDir(temporary)
     run.path = temporary.rename(runs / temporary.name[1:])
     return run
-
-
-def open_shared_dir(cache_root: Path, name: str) -> LockedDir:
-    """A folder that all ranks of a job on this node hold together."""
-    folder = cache_root / ".runs" / name
-    for _ in range(100):
-        folder.mkdir(parents=True, exist_ok=True)
-        # Until it is locked, a job that starts may take it for abandoned.
-        with suppress(FileNotFoundError, BlockingIOError):
-            if (locked := LockedDir(folder, shared=True)).exists():
-                return locked
-            locked.close()
-        time.sleep(0.01)
-    raise TimeoutError(f"another process holds {folder}")
 
 
 def is_unused(folder: Path) -> bool:

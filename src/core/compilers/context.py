@@ -7,13 +7,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..archive.kernel_reader import KernelReader
 from ..archive.location import ArchiveLocation
+from ..archive.reader import ArchiveReader
 from ..cache.read_only import ReadOnlyCache
 from ..cache.usage import Usage
 from ..exchange.membership import Membership
 from ..exchange.notes import Notes
-from ..exchange.worker_env import WorkerEnv, WorkerMembership
+from ..exchange.worker_env import Archives, WorkerEnv, WorkerMembership
 from ..patches import Patches
 from ..reporting.phases import Phases
 from ..reporting.stats import Stats
@@ -43,10 +43,14 @@ class CompileContext:
         self.settings = Settings(**worker_env.settings)
         self.user_manager: Any = user_manager or _import_manager(worker_env.user_value(MANAGER_VARIABLE))
         # A user's own cache is read by stock processes too, which expect whole entries.
-        self.keeps_ir = self.settings.keep_ir or self.user_manager is not None or not ir.can_rebuild()
-        self.archive = None
-        if worker_env.archive:
-            self.archive = KernelReader(ArchiveLocation(worker_env, faults, stats), membership.claims)
+        is_ir_wanted = self.settings.keep_ir or self.settings.verify or self.user_manager is not None
+        self.keeps_ir = is_ir_wanted or not ir.can_rebuild()
+        archives = Archives(*worker_env.archives)
+        locations = {address: ArchiveLocation(address, worker_env, faults, stats) for address in archives if address}
+        readers = {address: ArchiveReader(location, membership.claims) for address, location in locations.items()}
+        self.archive = readers.get(archives.kernels)
+        self.graph_archive = readers.get(archives.graphs)
+        self.old_graph_archive = readers.get(archives.old_graphs)
         root, run_dir = Path(worker_env.root), worker_env.run_dir
         common: dict[str, Any] = {"stats": stats, "faults": faults, "since": worker_env.since}
         common |= {"get_claims": membership.claims, "wait_timeout_s": membership.wait_timeout_s}
@@ -62,6 +66,7 @@ class CompileContext:
             **common,
         )
         self.job_cache = JobOnlyCache(run_dir / "agreements", run_dir, to_send=dict, **common)
+        self.graph_cache: SharedCache | None = None  # Made at its first use.
         self.notes = Notes(membership.claims, faults)
         self.is_rank = isinstance(membership, Membership)
         self.workers = WorkerProcesses(run_dir, is_enabled=self.settings.compile_workers and self.is_rank)
@@ -75,9 +80,15 @@ class CompileContext:
         self.pruned_configs: dict[tuple[Any, str], Any] = {}  # By tuner and key: kept from deferred tuning, for reuse.
         self.last_arguments: dict[str, dict[str, str]] = {}  # By kernel, to say what made it compile again.
         self.not_shared: list[str] = []  # Why graphs were not shared, for the report.
+        self.not_archived: list[str] = []  # The same for AOTAutograd's entries.
         self.install_lock = threading.Lock()
         # Where a spawned worker records its hooks. A rank's belong to its `Activation`.
         self.worker_hooks = None if self.is_rank else Patches(quiet=True)
+
+    def without_grace(self) -> contextlib.AbstractContextManager[None]:
+        """In the block, work goes to the first rank that needs it. Rank 0 may be busy elsewhere for a long time."""
+        claims = self.membership.claims()
+        return claims.without_grace() if claims else contextlib.nullcontext()
 
     def close(self) -> None:
         """Stop all compiling of candidates. The workers are killed first, as the threads wait for them."""

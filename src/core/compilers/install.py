@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from ..archive.location import archive_of
+from ..archive.location import archives_of
 from ..cache import entry as entry_format
 from ..cache.placement import Placement, local_folder, network_type
 from ..cache.run_dirs import LockedDir, create_run_dir, lock_numbered_dir
@@ -16,6 +16,7 @@ from ..patches import Patches
 from ..settings import Settings
 from ..utils.faults import Faults
 from ..utils.log import log
+from ..utils.signals import suppress
 from ..utils.text import plural
 from . import versions
 from .inductor import async_compile
@@ -47,7 +48,7 @@ class CompilerHooks:
             return
         reason = versions.why_unsupported()
         stock_dir, triton_dir = triton_cache_dir(), self._place(TRITON)
-        self.stock_dir = None if str(stock_dir) == self._read_only_folder() else stock_dir
+        self.stock_dir = None if stock_dir == self.read_only_folder(TRITON.name) else stock_dir
         if reason:
             log.warning("%s, so %s", reason, _UNSHARED)
         else:
@@ -83,14 +84,16 @@ class CompilerHooks:
         patches.on_undo(run_dir.remove)
         triton_hooks.install(patches)
         self.user_manager = triton_hooks.select_manager(patches)
-        self._set_variable(patches, CACHE_VARIABLE, str(root))
+        # Inductor loads binaries from this folder directly, and under `verify` a rank must run those that it built.
+        self._set_variable(patches, CACHE_VARIABLE, str(run_dir.path / "own" if self._settings.verify else root))
         self._set_variable(patches, MANAGER_VARIABLE, cache_manager.PATH)
         self._variables |= async_compile.WorkerPools(patches, self._faults, share_of_cpus).variables
         settings = dataclasses.asdict(self._settings)
-        archive = archive_of(self._settings, self.placements.values())
+        archives = archives_of(self._settings, self.placements[TRITON.name], self.placements[INDUCTOR.name])
+        read_only = str(self.read_only_folder(TRITON.name) or "")
         since = time.time()
         places = (root.name, str(root), str(run_dir.path))
-        self.worker_env = WorkerEnv(settings, *places, since, self._variables, archive, self._read_only_folder())
+        self.worker_env = WorkerEnv(settings, *places, since, self._variables, archives, read_only)
         patches.variable(VARIABLE, str(self.worker_env))
         bundles.install(patches)
         inductor_autotune.install(patches)
@@ -98,11 +101,8 @@ class CompilerHooks:
             hooks.install(patches)
         autotune_hooks.install(patches)
 
-    def _read_only_folder(self) -> str:
-        """A folder that was left for another reason, such as another user's files in it, is not read."""
-        found = self.placements["Triton"]
-        is_read_only = found.unusable and os.path.isdir(found.wanted) and not os.access(found.wanted, os.W_OK)
-        return str(found.wanted) if is_read_only else ""
+    def read_only_folder(self, compiler: str) -> Path | None:
+        return self.placements[compiler].read_only if compiler in self.placements else None
 
     def _create_run_dir(self) -> LockedDir:
         """A disk that is nearly full, or near its inode quota, can pass the probe and then fail here."""
@@ -118,8 +118,12 @@ class CompilerHooks:
     def _place(self, cache: CompilerCache) -> Path:
         found = self.placements[cache.name] = cache.place(self._settings)
         chosen, wanted = self._settings.cache_dir, found.wanted
+        if found.is_copy:
+            with suppress(OSError):  # The lock keeps other jobs from removing the copy.
+                self._patches.on_undo(LockedDir(found.folder, shared=True).close)
         if found.unusable:
-            still = "; the kernels that it holds are still read" * bool(cache is TRITON and self._read_only_folder())
+            held = "kernels" if cache is TRITON else "graphs"
+            still = f"; the {held} that it holds are still read" * bool(found.read_only)
             log.warning(
                 "%s's cache folder %s %s, so %s is used%s", cache.name, wanted, found.reason, found.folder, still
             )

@@ -6,11 +6,11 @@ import re
 import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..archive.location import default_archive
-from ..cache import placement
+from ..cache import moved_copies, placement
 from ..cache.placement import Placement
 from ..settings import Settings
 from ..shared_cache import SPARE
@@ -33,14 +33,19 @@ class CompilerCache:
     def place(self, settings: Settings) -> Placement:
         """Create the folder that a job will use."""
         wanted, is_chosen = self.wanted(settings), bool(settings.cache_dir)
-        return placement.place(wanted, self.name.lower(), private=self.is_private, allow_network=is_chosen)
+        found = placement.place(wanted, self.name.lower(), private=self.is_private, allow_network=is_chosen)
+        if not found.is_copy:
+            return found
+        created = moved_copies.creation_date(wanted)
+        return replace(found, folder=moved_copies.copy_of(wanted, created, found.folder), created=created)
 
     def moved_dirs(self, settings: Settings) -> list[Path]:
         """Every other folder that `place` can choose. None is created."""
         wanted, purpose = self.wanted(settings), self.name.lower()
         if settings.cache_dir and not placement.probe(wanted, code=True):  # Jobs leave it only if it is unusable.
             return []
-        return [*placement.per_host_folders(wanted, purpose).values(), *placement.local_folders(purpose)]
+        local = [copy for first in placement.local_folders(purpose) for copy in moved_copies.all_copies(first)]
+        return [*placement.per_host_folders(wanted, purpose).values(), *local]
 
 
 def triton_cache_dir() -> Path:
@@ -73,9 +78,9 @@ TRITON = CompilerCache("Triton", triton_cache_dir, SPARE, is_private=True)
 INDUCTOR = CompilerCache("Inductor", inductor_cache_dir, "spare-inductor", is_private=False)
 
 
-def archive_address(settings: Settings) -> str | None:
-    """The archive that a job started here would use, if that is a chosen one or exists."""
+def archive_addresses(settings: Settings) -> list[str]:
+    """The archives that a job started here would use, if they are chosen or exist. That of kernels is first."""
     if settings.archive is not None:
-        return None if settings.archive == OFF else str(settings.archive)
-    defaults = (default_archive(cache.wanted(settings)) for cache in (TRITON, INDUCTOR))
-    return next((str(path) for path in defaults if path.is_dir()), None)
+        return [] if settings.archive == OFF else [str(settings.archive)]
+    defaults = dict.fromkeys(default_archive(cache.wanted(settings)) for cache in (TRITON, INDUCTOR))
+    return [str(path) for path in defaults if path.is_dir()]

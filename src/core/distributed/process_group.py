@@ -31,6 +31,14 @@ def has_peers() -> bool:
     return max(group_size(), launcher.expected_world_size()) > 1
 
 
+def layout() -> object:
+    """This rank's place in the job: its number, and the name and members of each group that it is in."""
+    if not (c10d := _initialised()):
+        return None
+    groups = [(name, list(c10d._world.pg_group_ranks.get(group, ()))) for group, name in c10d._world.pg_names.items()]
+    return c10d.get_rank(), groups
+
+
 def default_store_info() -> RankInfo | None:
     """The default group's store, if it is one that another client can connect to."""
     if not (c10d := _initialised()):

@@ -9,7 +9,7 @@ from typing import TypeVar
 from .. import patch_targets
 from ..cache.kernel_facts import gpu_name
 from ..compilers import versions
-from ..compilers.locations import archive_address
+from ..compilers.locations import archive_addresses
 from ..diagnosis import software, toolchain
 from ..diagnosis.findings import Finding, Level, NodeReport, ok, problem, warning
 from ..settings import Settings
@@ -36,9 +36,9 @@ def check_node(settings: Settings, rank: int, timeout_s: float) -> NodeReport:
     findings += _check_patches(timeout_s)
     caches, triton_dir = folders.check_caches(settings, with_triton=has_triton)
     findings += [*caches, *folders.check_other_caches(), *folders.check_shared_memory()]
-    if has_triton and (address := archive_address(settings)):
+    if has_triton and (addresses := archive_addresses(settings)):
         gpus = sorted({gpu_name(gpu.arch) for gpu in gpu_info.gpus})
-        found = _in_child(lambda: archive.check(address, settings, versions.stack_id(), gpus), timeout_s)
+        found = _in_child(lambda: archive.check(addresses[0], settings, versions.stack_id(), gpus), timeout_s)
         cure = "Check its mount or endpoint."
         findings.append(warning(archive.TOPIC, f"reading it {found}", cure) if isinstance(found, str) else found)
     if has_triton and triton_dir:

@@ -94,17 +94,6 @@ class Claims:
             return None
         return self._wait(name, label, before_claim, neighbours)
 
-    def is_listed(self, name: str) -> bool:
-        """Whether another node had something of this name when it joined."""
-        return bool(self.client.call(self.listings.find_offer, name, self._unresponsive | {self._own_node.token}))
-
-    def wait_for_offer(self, name: str) -> None:
-        """Give a warm node the grace that rank 0 gets, to use an entry and so to offer it."""
-        started = time.monotonic()
-        for now, _, record in self._watch(name, None):
-            if record.state is not State.OPEN or not self._wait_policy.should_wait_for_leader(now - started):
-                return
-
     def try_acquire(self, name: str) -> Lease | None:
         """Claim an entry that no one has or is building, without first leaving it to rank 0."""
         text, record = self.client.call(self._read, name)

@@ -25,7 +25,6 @@ class Listener(Protocol):
     """Callbacks of a `Membership`. `announce` is called before any use of the claims."""
 
     def on_connect(self, session: Session) -> None: ...
-    def on_disconnect(self) -> None: ...
     def announce(self) -> None: ...
 
 
@@ -53,10 +52,6 @@ class Membership:
 
     def client(self) -> StoreClient | None:
         return self.session.client if self.session and not self.session.client.lost else None
-
-    def is_alone(self) -> bool:
-        """Whether the job has one rank, as far as can be told before there is a process group."""
-        return self.world_size == 1 and (self._rank is not None or launcher.expected_world_size() == 1)
 
     def claims_if_connected(self) -> Claims | None:
         """For a background thread, which leaves it to the rank to report a lost store."""
@@ -133,7 +128,6 @@ class Membership:
 
     def disconnect(self) -> None:
         if session := self.session:
-            self._listener.on_disconnect()
             self.session = None
             self._write_session_for_workers()
             _grace.move_to(None)

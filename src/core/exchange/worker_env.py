@@ -8,7 +8,7 @@ import json
 import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..patches import restore_variable
 from ..settings import DEFAULT_WAIT_S, Settings
@@ -21,6 +21,14 @@ VARIABLE = "_COMPILE_ONCE_PARENT"
 _STARTED_RANKS = "started-ranks"
 
 
+class Archives(NamedTuple):
+    """The path or URL of the archive for each kind of entry, or "" for none."""
+
+    kernels: str  # And launchers and winners.
+    graphs: str
+    old_graphs: str  # Those of version 1.
+
+
 @dataclass(frozen=True)
 class WorkerEnv:
     """The value of `VARIABLE`. It is stored as JSON, so the names of the fields must not change."""
@@ -31,7 +39,7 @@ class WorkerEnv:
     run: str  # The rank's own folder for this activation.
     since: float  # When the rank activated.
     variables: dict[str, tuple[str, str | None]]  # For each variable that the rank set: its value, and the user's.
-    archive: str = ""
+    archives: tuple[str, str, str] = ("", "", "")  # The fields of `Archives`.
     read_only: str = ""  # The folder of a Triton cache that can only be read.
 
     def __str__(self) -> str:

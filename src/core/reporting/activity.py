@@ -13,7 +13,6 @@ _ANY = None
 # By module and function. The innermost frame that is listed decides, so a compile within a timing counts as compiling.
 _PARTS: dict[tuple[str, str | None], str] = {
     (f"{_OURS}exchange.claims", "acquire"): "waiting_s",
-    (f"{_OURS}exchange.claims", "wait_for_offer"): "waiting_s",
     (f"{_OURS}cache.node_cache", "_lock"): "waiting_s",
     (f"{_OURS}distributed.barrier", "leave"): "waiting_s",
     (f"{_OURS}compilers.autotune.benchmark", "_ready_candidates"): "compiling_s",

@@ -12,10 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from ..utils.files import LineFollower, append_line
+from ..utils.log import log
 from ..utils.signals import suppress
 
 MAX_EVENTS = 5000  # For one rank.
 _EVENT = "event"
+_WARNING = "warning"
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,10 @@ class Stats:
     def record(self, event: Event) -> None:
         self.add(_EVENT, asdict(event))
 
+    def warn(self, message: str) -> None:
+        """Log a warning from the rank, since torch discards what its compile workers print."""
+        self.add(_WARNING, message)
+
     def events(self) -> list[Event]:
         self.counts()  # Reads the workers' journal.
         return list(self._events)
@@ -62,7 +68,9 @@ class Stats:
                 append_line(self._journal, json.dumps([name, value]))
 
     def _apply(self, name: str, value: Any) -> None:
-        if name != _EVENT:
+        if name == _WARNING:
+            log.warning("%s", value)
+        elif name != _EVENT:
             self._counts[name] += value
         elif len(self._events) < MAX_EVENTS:
             self._events.append(Event(**value))

@@ -7,15 +7,16 @@ import shutil
 import struct
 import threading
 import tracemalloc
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from compile_once.core.archive import eviction
-from compile_once.core.archive.formats import graphs, pack
-from compile_once.core.archive.formats.kernels import PackIndex, PackWriter
+from compile_once.core.archive.formats import old_graphs, pack
+from compile_once.core.archive.formats.kernels import MERGED_AT_ONCE, PackIndex, PackWriter, merging_seldom
 from compile_once.core.archive.storage import open_storage, without_password
 from compile_once.core.cache import entry
 from compile_once.core.errors import DamagedEntryError
@@ -108,14 +109,15 @@ def test_a_pack_is_tied_to_its_stack(packed):
         opened(packed([encoded("a")]), "another")
 
 
-@pytest.mark.parametrize("path", ["../x", "/etc/x", "a/../../x", "a//b", "a/b/c/d/e", ""])
-def test_a_graphs_path_cannot_leave_inductors_folder(tmp_path, packed, path):
-    name = hashlib.sha256(b"").hexdigest()
-    data = packed([graphs.section_entry(0, {path: name}), graphs.content_entry(name, b"")], "folder")
-    (tmp_path / "folder").mkdir()
-    (tmp_path / "folder/pack").write_bytes(data)
-    with pytest.raises(DamagedEntryError):
-        graphs.read_section(open_storage(str(tmp_path), trust_others=True), "folder/pack", len(data), 0)
+@given(st.lists(st.integers(1, 2000), max_size=150))
+@settings(max_examples=10)
+def test_graphs_are_uploaded_at_most_twice_in_few_packs(tmp_path_factory, sizes):
+    folder, uploaded = tmp_path_factory.mktemp("packs"), []
+    writer = PackWriter(collection := collection_of(folder / "archive"), folder, merging_seldom)
+    for number, size in enumerate([*sizes, *[100] * 40]):
+        uploaded += writer.add([encoded(str(number), random.Random(number).randbytes(size))])
+    assert max(Counter(uploaded).values()) <= 2 and all(map(collection.find, uploaded))
+    assert len(collection.packs) < 2 * MERGED_AT_ONCE
 
 
 def test_a_job_opens_no_more_of_an_archive_ten_times_as_large(tmp_path):
@@ -202,7 +204,6 @@ def test_the_sample_of_format_1_opens(tmp_path):
     collection = PackIndex(storage, STACK, lambda *why: pytest.fail(str(why)))
     assert [collection.find(name)[1] for name in "abcd"] == [{"file": name.encode()} for name in "abcd"]
     assert collection._catalogue.holders("a")
-    (whole,) = graphs.choose(storage, STACK, 2, ["train.py"])
-    file = whole.packs[1]
-    assert graphs.read_section(storage, f"{whole.folder}/{file.name}", file.size, 1) == {"fxgraph/a/b": b"graph"}
+    (graphs,) = old_graphs.packs_of(storage, STACK, 1, 2, ["train.py"])
+    assert old_graphs.Section(storage, *graphs, 1).files_in("fxgraph/a") == [b"graph"]
     assert not any(eviction.find_damage(storage, holding) for holding in eviction.list_items(storage))

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -17,9 +17,13 @@ from .catalogue import Catalogue
 from .pack import Pack
 
 MAX_PACKS_PER_JOB = 3
+MERGED_AT_ONCE = 32
 MAX_UNCATALOGUED = 3
 _TRIES = 8
 _T = TypeVar("_T")
+
+# Given a job's packs, oldest first and ending with the one that is not yet uploaded: how many of the last become one.
+MergeRule = Callable[[Sequence[Pack]], int]
 
 
 def folder_of(stack: str) -> str:
@@ -156,14 +160,33 @@ class PackIndex:
         return Pack(partial(self.storage.read, f"{self.folder}/{file.name}"), file.size, self.folder)
 
 
+def keeping_few(packs: Sequence[Pack]) -> int:
+    """A new pack absorbs the smaller ones before it. That suits kernels, which are small."""
+    count = 1
+    while count < len(packs):
+        is_one_too_many = len(packs) - count >= MAX_PACKS_PER_JOB
+        if not is_one_too_many and packs[-count - 1].size > 2 * sum(pack.size for pack in packs[-count:]):
+            break
+        count += 1
+    return count
+
+
+def merging_seldom(packs: Sequence[Pack]) -> int:
+    """Packs stay as they are until there are many of like size. That suits graphs, which are large."""
+    sizes = [pack.size for pack in packs[-MERGED_AT_ONCE:]]
+    is_due = len(sizes) == MERGED_AT_ONCE and sizes[0] <= sum(sizes) / 8
+    return MERGED_AT_ONCE if is_due else 1
+
+
 class PackWriter:
-    """Writes one job's packs. A new pack absorbs the job's smaller earlier ones, so that they stay few.
+    """Writes one job's packs. A new pack absorbs the job's earlier ones as `merge_rule` says, so that they stay few.
 
     A copy of each is kept in `scratch`, and an older pack is removed only once its successor is in the archive.
     """
 
-    def __init__(self, index: PackIndex, scratch: Path) -> None:
+    def __init__(self, index: PackIndex, scratch: Path, merge_rule: MergeRule = keeping_few) -> None:
         self._storage, self._folder, self._scratch = index.storage, index.folder, scratch
+        self._merge_rule = merge_rule
         self._own: dict[str, Pack] = {}
 
     def add(self, entries: Iterable[tuple[str, bytes]]) -> dict[str, str]:
@@ -171,16 +194,11 @@ class PackWriter:
         fresh = self._scratch / "fresh"
         if not pack_format.write(fresh, self._folder, itertools.islice(entries, pack_format.MAX_ENTRIES)):
             return {}
-        parts = [Pack.of_file(fresh, self._folder)]
-        absorbed: list[str] = []
-        for name, older in reversed(self._own.items()):
-            is_one_too_many = len(self._own) - len(absorbed) >= MAX_PACKS_PER_JOB
-            if sum(len(part.spans) for part in (*parts, older)) > pack_format.MAX_ENTRIES:
-                break
-            if not is_one_too_many and older.size > 2 * sum(part.size for part in parts):
-                break
-            parts.insert(0, older)
-            absorbed.append(name)
+        packs = [*self._own.values(), Pack.of_file(fresh, self._folder)]
+        parts = packs[-self._merge_rule(packs) :]
+        while sum(len(part.spans) for part in parts) > pack_format.MAX_ENTRIES:
+            del parts[0]
+        absorbed = [name for name, pack in self._own.items() if pack in parts]
         sources = {entry: part for part in parts for entry in part.spans}
         merged = self._scratch / (name := pack_format.new_name() + pack_format.SUFFIX)
         names = pack_format.write(

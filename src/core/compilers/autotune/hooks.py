@@ -178,7 +178,7 @@ def _tune_in_background(candidates: Candidates) -> AutotuneResult | None:
 def _tune_now(context: CompileContext, tuner: Any, bench: Any, configs: list[Any], args: Args, meta: Meta) -> Any:
     """The winner of a tuning that waited in the background. Rank 0 may not come to it until its next step."""
     guard = context.faults.guard("timing a kernel's candidates", "this rank keeps its provisional config")
-    with compile_state.tuning(), guard, hiding_dispatch_modes(), results.without_grace(context):
+    with compile_state.tuning(), guard, hiding_dispatch_modes(), context.without_grace():
         candidates = Candidates(context, tuner, bench, args, meta, configs)
         result = _decide(context, candidates, tuning_key(tuner, meta), may_defer=False)
         if result is not ON_EVERY_RANK:

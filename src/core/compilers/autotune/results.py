@@ -166,12 +166,6 @@ def agree(
     return _accept(context, tuning, outcome.files) if claims else AutotuneResult.read(outcome.files, tuning.candidates)
 
 
-def without_grace(context: CompileContext) -> contextlib.AbstractContextManager[None]:
-    """In the block, work goes to the first rank that needs it. Rank 0 may be busy elsewhere for a long time."""
-    claims = context.membership.claims()
-    return claims.without_grace() if claims else contextlib.nullcontext()
-
-
 def _claim_if_idle(context: CompileContext, claims: Claims, entry_key: EntryKey) -> Build | None:
     deadline = time.monotonic() + IDLE_HEAD_START_S
 

@@ -22,6 +22,7 @@ from ..autotune.failures import FailedCandidates
 from ..autotune.results import AutotuneResult, Timing, Tuning
 from ..context import CompileContext, sharing_context
 from . import decisions
+from .graphs import demand
 
 
 class _ThreadState(threading.local):
@@ -100,7 +101,9 @@ def _agree(
         # A busy host skews Inductor's timer, and a warm-up pass may have left candidates compiling.
         context.pool.wait_until_idle(context.membership.wait_timeout_s() / 4, build.progress)
         timings, failures = [math.inf] * len(launchers), FailedCandidates(tuner.fn.__name__, len(launchers))
+        report_work = demand.work_reporter(context)
         for index, launcher in enumerate(launchers):
+            report_work()
             with failures.catching(index), user_code(), hiding_dispatch_modes():
                 timings[index] = bench(tuner, launcher, *args, **kwargs)
             build.progress()
@@ -109,7 +112,7 @@ def _agree(
         return replace(AutotuneResult.from_timings(timings), is_reusable=is_reusable)
 
     tuning = tuning_of(tuner, launchers, args)
-    with results.without_grace(context):
+    with context.without_grace():
         result = results.find(context, tuning) or results.agree(context, tuning, measure, idle_first=True)
     if not result.is_reusable:
         tuner.save_cache_hook = None  # Inductor would keep the winner in its own cache.

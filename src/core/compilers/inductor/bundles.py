@@ -36,8 +36,8 @@ def install(patches: Patches) -> None:
 
 
 @contextlib.contextmanager
-def from_a_peer() -> Iterator[None]:
-    _thread.figure = "received"
+def counted_as(figure: str) -> Iterator[None]:
+    _thread.figure = figure
     try:
         yield
     finally:
@@ -64,7 +64,7 @@ def _without_ir(kernel: Any) -> Any:
 
 
 def _read_and_emit(original: Callable[[Any], Any], bundle: Any) -> Any:
-    if not (context := sharing_context()):
+    if not (context := sharing_context()) or context.settings.verify:
         return original(bundle)
     with context.faults.guard("checking a graph's bundled kernels", "they are loaded as Inductor would"):
         if isinstance(bundle, list):  # Before the static launcher, a bundle is just its kernels.

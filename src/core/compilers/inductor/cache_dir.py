@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ...cache.checksums import Checksums
+from ...cache import graph_record
+from ...cache.checksums import Checksums, checksum_in
 from ...cache.placement import local_folder, private_name
 from ...patches import Patches
 from ...reporting.stats import Stats
@@ -27,8 +28,9 @@ _HASH_NAME_LENGTH = 51
 class InductorCacheDir:
     """Checks files in Inductor's current folder, and moves Inductor elsewhere if that fills."""
 
-    def __init__(self, patches: Patches, faults: Faults, stats: Stats) -> None:
+    def __init__(self, patches: Patches, faults: Faults, stats: Stats, read_only: Path | None) -> None:
         self._patches, self._faults, self._stats = patches, faults, stats
+        self._read_only = read_only
         self._by_folder: dict[str, Checksums | None] = {}
         patches.on_undo(lambda: self._close(self._by_folder))
 
@@ -60,6 +62,32 @@ class InductorCacheDir:
             self._drop(path)
         return data if is_intact else None
 
+    def check_all(self, folder: str, pattern: str) -> None:
+        """Call this before Inductor reads the files of a subfolder that match the pattern."""
+        if not (checksums := self.checksums()):
+            return
+        if self._read_only:
+            held = (self._read_only / folder).glob(pattern)
+            self.copy_from_read_only(checksums, [f"{folder}/{path.name}" for path in held])
+        for path in (checksums.folder / folder).glob(pattern):
+            self.read_intact(checksums, f"{folder}/{path.name}")
+
+    def copy_from_read_only(self, checksums: Checksums, files: Iterable[str]) -> None:
+        """Inductor knows only one folder, and has been moved from the one that it could not write."""
+        if not self._read_only:
+            return
+        for relative in files:
+            data = None if (checksums.folder / relative).exists() else read_if_possible(self._read_only / relative)
+            if data is None:
+                continue
+            with suppress(OSError):
+                private_dir = self._read_only / private_name((self._read_only / relative).stat().st_uid)
+                is_intact = checksum_in(private_dir, relative, data)
+                if _looks_intact(Path(relative), data) if is_intact is None else is_intact:
+                    if record := graph_record.read(private_dir, relative):
+                        record.write(checksums.folder / private_name(), relative)
+                    checksums.put(relative, data)
+
     def drop_unless_equal(self, path: str, content: str | bytes) -> bool:
         with self._faults.guard("checking generated code", AS_STOCK):
             if (checksums := self.checksums()) and (relative := checksums.relative(path)):
@@ -88,6 +116,16 @@ class InductorCacheDir:
 
 def codecache() -> Any:
     return sys.modules["torch._inductor.codecache"]
+
+
+def is_autograd_key(key: str) -> bool:
+    """torch's keys begin with `f` for Inductor's graphs, and with `a` for AOTAutograd's entries."""
+    return not key.startswith("f")
+
+
+def folder_of_key(key: str) -> str:
+    """Where in its folder Inductor keeps the files of a key: several, if they have different guards."""
+    return f"aotautograd/{key}" if is_autograd_key(key) else f"fxgraph/{key[1:3]}/{key}"
 
 
 def _looks_intact(path: Path, data: bytes) -> bool:

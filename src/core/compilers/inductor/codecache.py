@@ -1,11 +1,10 @@
-"""The hooks on Inductor's reads and writes, which check its files and pass graphs to and from the archive.
+"""The hooks on Inductor's reads and writes, which check its files and bring in those of a read-only cache.
 
 Inductor trusts any file that exists. A flipped bit in generated code gives wrong numbers, and a library that a killed
 linker left short causes a SIGBUS.
 """
 
 import contextlib
-import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,41 +12,35 @@ from typing import Any
 import filelock
 
 from ... import patch_table
-from ...archive.graph_writer import GraphWriter
 from ...patches import Patches
 from ...reporting.stats import Stats
 from ...utils.faults import Faults
 from ...utils.files import read_if_possible
 from ...utils.signals import raise_if_from_signal, suppress
-from .cache_dir import AS_STOCK, InductorCacheDir, codecache
-from .graphs import backward
-from .graphs.key import with_donated_buffers
+from .cache_dir import AS_STOCK, InductorCacheDir, codecache, folder_of_key
+from .graphs.donated_buffers import with_donated_buffers
 
-_GRAPH_FOLDERS = ("fxgraph/", "aotautograd/")
 _TUNING = ".best_config"
 
 
 class CodeCacheHooks:
     """Records a checksum for each file that Inductor writes, and verifies it before Inductor reads the file."""
 
-    def __init__(
-        self, patches: Patches, faults: Faults, stats: Stats, graphs: Callable[[], GraphWriter | None]
-    ) -> None:
-        self._faults, self._graphs = faults, graphs
-        self._folder = InductorCacheDir(patches, faults, stats)
+    def __init__(self, patches: Patches, faults: Faults, stats: Stats, read_only: Path | None) -> None:
+        self._faults = faults
+        self._folder = InductorCacheDir(patches, faults, stats, read_only)
         patches.apply(patch_table.CODE_WRITE, self._write_code)
         patches.apply(patch_table.FILE_WRITE, self._write)
         patches.apply(patch_table.TUNING_WRITE, self._put_tuning)
         patches.apply(patch_table.LIBRARY_BUILD, self._build_library)
         patches.apply(patch_table.DONATED_BUFFERS, with_donated_buffers)
-        patches.apply(patch_table.GRAPH_LOOKUP, self._graph_folder)
-        patches.apply(patch_table.AUTOGRAD_LOOKUP, self._autograd_lookup)
+        patches.apply(patch_table.GRAPH_LOOKUP, self._check_graphs)
+        patches.apply(patch_table.AUTOGRAD_LOOKUP, self._check_graphs)
         patches.apply(patch_table.GRAPH_LOAD, self._load_graph)
         patches.apply(patch_table.KERNEL_SOURCE, self._check_kernel_source)
 
     def _write(self, original: Callable[..., None], path: Any, content: str | bytes, *args: Any, **kwargs: Any) -> None:
         data = content if isinstance(content, bytes) else content.encode()
-        relative = None
         with self._faults.guard("sealing a file of Inductor's", "it is not checked"), suppress(OSError):
             if (checksums := self._folder.checksums()) and (relative := checksums.relative(path)):
                 checksums.record(relative, data)
@@ -58,8 +51,6 @@ class CodeCacheHooks:
             if not str(path).endswith(_TUNING):
                 raise
             self._faults.warn_once(_TUNING, f"Inductor's tuning results cannot be saved ({error})")
-        if relative and (relative.startswith((*_GRAPH_FOLDERS, "cache/")) or relative.endswith(_TUNING)):
-            self._record_for_archive(relative, data, written=True)
 
     def _put_tuning(self, original: Callable[..., None], backend: Any, path: str, data: bytes) -> None:
         """Up to torch 2.7 Inductor writes these in place, where a neighbour can read half of one."""
@@ -85,41 +76,13 @@ class CodeCacheHooks:
         """Checks a kernel's source and tuning result here, since a worker reads them before it has our hooks."""
         with self._faults.guard("checking a kernel's source", AS_STOCK), suppress(OSError):
             _, path = codecache().write(args[1] if len(args) > 1 else kwargs["source_code"], "py")
-            self._check_all(list(Path(path).parent.glob(f"*{_TUNING}")))
+            self._folder.check_all(Path(path).parent.name, f"*{_TUNING}")
         return original(compiler, *args, **kwargs)
 
-    def _graph_folder(self, original: Callable[..., str], *args: Any, **kwargs: Any) -> str:
-        self._restore_and_check(folder := original(*args, **kwargs))
-        return folder
-
-    def _autograd_lookup(self, original: Callable[..., Any], key: str, *args: Any, **kwargs: Any) -> Any:
-        self._restore_and_check(os.path.join(codecache().cache_dir(), "aotautograd", key))
-        return original(key, *args, **kwargs)
-
-    def _restore_and_check(self, folder: str) -> None:
-        with self._faults.guard("restoring graphs", "they are compiled"), suppress(OSError):
-            if (graphs := self._graphs()) and (checksums := self._folder.checksums()):
-                for relative, data in graphs.take_restored().items():
-                    if self._folder.read_intact(checksums, relative) is None:
-                        checksums.put(relative, data)
+    def _check_graphs(self, original: Callable[..., Any], key: str, *args: Any, **kwargs: Any) -> Any:
         with self._faults.guard("checking a cached graph", AS_STOCK):
-            self._check_all([path for path in Path(folder).glob("*") if not path.name.startswith(".")])
-
-    def _check_all(self, paths: list[Path]) -> None:
-        if not (checksums := self._folder.checksums()):
-            return
-        relatives = filter(None, map(checksums.relative, paths))
-        found = {relative: self._folder.read_intact(checksums, relative) for relative in relatives}
-        intact = {relative: data for relative, data in found.items() if data is not None}
-        graphs, files = self._graphs(), list(intact)
-        for relative in graphs.filter_own(files) if graphs and files and _graph_of(files[0]) else files:
-            self._record_for_archive(relative, intact[relative], written=False)
-
-    def _record_for_archive(self, relative: str, data: bytes, *, written: bool) -> None:
-        with self._faults.guard("noting a graph", "it is not archived"), suppress(OSError):
-            # A graph that is lowered early may never be used, and is recorded when it is.
-            if (graphs := self._graphs()) and not (backward.is_early() and _graph_of(relative)):
-                graphs.record(relative, data, _graph_of(relative), written=written)
+            self._folder.check_all(folder_of_key(key), "[!.]*")
+        return original(key, *args, **kwargs)
 
     def _build_library(self, original: Callable[..., None], lock_path: str, builders: Any, *args: Any) -> None:
         """Holds our own lock until the library has a checksum, and takes Inductor's to wait for stock processes."""
@@ -130,7 +93,8 @@ class CodeCacheHooks:
                 if checksums := self._folder.checksums():
                     held.enter_context(filelock.FileLock(f"{lock_path}.seal", timeout=timeout_s))
                     with filelock.FileLock(lock_path, timeout=timeout_s):
-                        targets = filter(None, map(checksums.relative, _targets(builders, args)))
+                        targets = list(filter(None, map(checksums.relative, _targets(builders, args))))
+                        self._folder.copy_from_read_only(checksums, targets)
                         unbuilt = [target for target in targets if self._folder.read_intact(checksums, target) is None]
                         for target in unbuilt:
                             checksums.record(target, None)
@@ -139,10 +103,6 @@ class CodeCacheHooks:
                 for target in unbuilt:
                     assert checksums
                     checksums.record(target, read_if_possible(checksums.folder / target))
-
-
-def _graph_of(relative: str) -> str | None:
-    return os.path.dirname(relative) if relative.startswith(_GRAPH_FOLDERS) else None
 
 
 def _targets(builders: Any, more: Sequence[Any]) -> list[str]:

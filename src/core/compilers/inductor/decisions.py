@@ -11,6 +11,7 @@ from ..autotune.dispatch_modes import hiding_dispatch_modes
 from ..autotune.results import AutotuneResult, Tuning
 from ..context import CompileContext
 from . import compile_tasks
+from .graphs import demand
 from .watchdog import Watchdog
 
 
@@ -32,7 +33,7 @@ def decide(context: CompileContext, tuning: Tuning, measure: Callable[[Build], A
     """The job's result. One rank runs `measure`, and the others compile its candidates while they wait."""
     if result := results.find(context, tuning):
         return result
-    with results.without_grace(context), contextlib.ExitStack() as helping:
+    with context.without_grace(), contextlib.ExitStack() as helping:
 
         def help_meanwhile() -> None:
             """Not before the claim is lost, or this rank would take other tasks, and then have to wait for them."""
@@ -57,7 +58,7 @@ def inductors_code() -> Iterator[None]:
 def _measuring(context: CompileContext, build: Build) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if context.membership.claims():
-            stack.callback(Watchdog(context, build, gives_up=False).stop)
+            stack.callback(Watchdog(context, build, gives_up=False, on_tick=demand.work_reporter(context)).stop)
         stack.enter_context(compile_tasks.trying_candidates())
         stack.callback(setattr, _thread, "is_measuring", _thread.is_measuring)
         _thread.is_measuring = True

@@ -5,6 +5,7 @@ Progress is that the thread has moved on in its Python code, or that a kernel ha
 
 import threading
 import time
+from collections.abc import Callable
 
 from ...shared_cache import Build
 from ...utils import stacks
@@ -22,8 +23,8 @@ class Watchdog:
     Such a call is a collective, or a wait for a GPU that waits for a peer. The peer may be waiting for this very claim.
     """
 
-    def __init__(self, context: CompileContext, build: Build, *, gives_up: bool) -> None:
-        self._context, self._build, self._gives_up = context, build, gives_up
+    def __init__(self, context: CompileContext, build: Build, *, gives_up: bool, on_tick: Callable[[], None]) -> None:
+        self._context, self._build, self._gives_up, self._on_tick = context, build, gives_up, on_tick
         self._stop = threading.Event()
         watched = (threading.get_ident(),)
         self._thread = threading.Thread(target=self._watch, args=watched, name="compile-once-watchdog", daemon=True)
@@ -39,6 +40,7 @@ class Watchdog:
         deadline = time.monotonic() + context.settings.barrier_timeout_s  # An endless loop moves too.
         position, counts, blocked_s = None, None, 0.0
         while not self._stop.wait(tick_s) and time.monotonic() < deadline:
+            self._on_tick()
             if counts != (counts := context.stats.counts()):
                 self._build.progress()
             if not (stacks.can_read() and (frame := stacks.top_frame(watched))):
@@ -50,4 +52,4 @@ class Watchdog:
                 self._build.progress()
             if self._gives_up and blocked_s >= BLOCKED_S:
                 self._build.abandon(RuntimeError(f"it was blocked in {frame.f_code.co_name} for {BLOCKED_S:g} s"))
-                return
+                self._gives_up = False

@@ -22,7 +22,7 @@ from ...utils.files import write_atomic
 from ...utils.log import printable
 from .. import ir
 from ..context import CompileContext, sharing_context, user_manager
-from . import group_file, hooks, kernel_key, miss_reasons, open_builds
+from . import group_file, hooks, kernel_key, miss_reasons, open_builds, verification
 from .compile_state import Cancelled, KeyFound, state
 
 PATH = f"{__name__}:SharedCacheManager"
@@ -52,6 +52,7 @@ class SharedCacheManager(CacheManager):  # type: ignore[misc]
         self._is_group = False
         self._is_candidate = False
         self._is_generated = False
+        self._to_verify: EntryKey | None = None
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name in ("key", "_context"):
@@ -68,10 +69,14 @@ class SharedCacheManager(CacheManager):  # type: ignore[misc]
             if arch := getattr(caller.f_locals.get("target"), "arch", None):
                 self._context.gpu = gpu_name(arch)
             self._is_generated = miss_reasons.is_generated(source)
+        is_verified = self._context.settings.verify
         if state.wants_key_only:
-            raise KeyFound(entry_key if is_shared else None)
+            raise KeyFound(entry_key if is_shared and not is_verified else None)
         if not is_shared:
             return None
+        if is_verified:  # Triton's folder is then this rank's own.
+            self._to_verify = entry_key
+            return FileCacheManager(self.key).get_group(filename)  # type: ignore[no-any-return]
         if state.claimed and state.claimed.key == entry_key:
             self._is_candidate = True
             entry, why = self._begin(state.claimed, filename, caller), miss_reasons.CANDIDATE
@@ -88,9 +93,14 @@ class SharedCacheManager(CacheManager):  # type: ignore[misc]
             return
         files = {file: self._files[file] for file in group if file in self._files}
         # The key has the path of a config's `ir_override`, but not the content of that file.
-        if self._build and b'"ir_override": "' in files.get(filename, b""):
+        is_from_file = b'"ir_override": "' in files.get(filename, b"")
+        if self._build and is_from_file:
             self._end(self._build).abandon(RuntimeError("its IR comes from a file, so each rank compiles it"))
-        paths = self._group_of(self._finish(files, filename), filename)
+        if self._to_verify and not is_from_file:
+            verification.compare_or_publish(self._context, self._to_verify, files)
+            paths = _write_group(FileCacheManager(self.key), files, filename)
+        else:
+            paths = self._group_of(self._finish(files, filename), filename)
         # Triton goes on to load from this very dict, and the entry may be one that a peer published first.
         group.clear()
         group.update(paths)
@@ -173,13 +183,17 @@ class SharedCacheManager(CacheManager):  # type: ignore[misc]
         if not self._context.user_manager:
             return
         with self._context.faults.guard("writing to the configured cache manager", "it will miss this kernel"):
-            manager = self._fallback()
-            paths = {file: manager.put(data, file, binary=True) for file, data in without_cost(entry.files).items()}
-            if self._is_group:
-                manager.put_group(filename, paths)
+            _write_group(self._fallback(), without_cost(entry.files), filename if self._is_group else None)
 
     def _fallback(self) -> Any:
         return (self._context.user_manager or FileCacheManager)(self.key)
+
+
+def _write_group(manager: Any, files: dict[str, bytes], group: str | None) -> dict[str, str]:
+    paths = {file: manager.put(data, file, binary=True) for file, data in files.items()}
+    if group:
+        manager.put_group(group, paths)
+    return paths
 
 
 def _caller() -> FrameType:

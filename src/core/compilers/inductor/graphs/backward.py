@@ -1,21 +1,23 @@
 """Lowers a backward graph early, on a rank that would otherwise wait for the forward.
 
 The graph is only saved, under the key that it has now. When the program runs its backward pass, it looks its own key
-up as always. That is another one if a stride was guessed wrong, or under `retain_graph`.
+up as always. That is another one if a stride was guessed wrong, or under `retain_graph`. The program may
+also never run it, so the lowering is left once `demand.py` finds that it only holds the other ranks up.
 """
 
-import contextlib
 import dataclasses
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from .... import patch_table
 from ....patches import Patches
 from ....utils.log import describe, log
 from ....utils.signals import raise_if_from_signal
+from . import interruption
+from .interruption import Interruption
 
 
 class GoFirst(BaseException):
@@ -33,44 +35,47 @@ class _Pair:
     compiler: tuple[Any, ...]  # From torch 2.13 the backward's compiler is an argument. Before, it is in the config.
     graph: Any = None  # The backward.
     forward: Any = None  # Set during the first attempt at it.
-    is_wanted_next: Callable[[], bool] = bool
 
 
 class _ThreadState(threading.local):
     """What AOTAutograd is doing on this thread."""
 
     pair: _Pair | None = None
-    is_early = False
-    is_ahead_of_forward = False
+    early: Interruption | None = None  # Set while it lowers a backward early.
 
 
 _thread = _ThreadState()
+_was_left = threading.Event()  # No backward has run since an early one was left, so the next may not run either.
 
 
 def install(patches: Patches) -> None:
     patches.apply(patch_table.AUTOGRAD_COMPILE, _compile_pair)
     patches.apply(patch_table.PARTITION, _partition)
     patches.apply(patch_table.FORWARD_COMPILE, _compile_forward)
+    patches.on_undo(_was_left.clear)
 
 
 def is_early() -> bool:
-    return _thread.is_early
+    return _thread.early is not None
 
 
-def is_ahead_of_forward() -> bool:
-    return _thread.is_ahead_of_forward
+def leaver() -> Callable[[], None]:
+    """A function by which another thread asks this one to leave its early lowering."""
+    assert _thread.early
+    return _thread.early.request
+
+
+def note_that_one_runs() -> None:
+    _was_left.clear()
 
 
 def can_go_first() -> bool:
     """Whether the graph that is being looked up is a forward, whose backward may be lowered now."""
     if not (pair := _thread.pair) or pair.forward is None or sys.modules["torch._dynamo.config"].compiled_autograd:
         return False
+    if _was_left.is_set() or not interruption.is_possible():
+        return False
     return _is_driven_by_inductor() and _is_static(pair.forward, pair.graph)
-
-
-def lower_after_forward_if(is_wanted: Callable[[], bool]) -> None:
-    assert _thread.pair
-    _thread.pair.is_wanted_next = is_wanted
 
 
 def _is_driven_by_inductor() -> bool:
@@ -107,27 +112,21 @@ def _compile_forward(
     if not pair or pair.graph is None:
         return original(graph, inputs, subclasses, metadata, saved, *rest)
 
-    def lower_backward(strides: Any = None) -> None:
+    def lower_backward() -> None:
         from .strides import guess_strides
 
         config = dataclasses.replace(rest[0], force_non_lazy_backward_lowering=True)
-        with _lowering_early(is_ahead_of_forward=strides is None):
-            strides = strides or guess_strides(graph, saved)
-            compile_it = sys.modules["torch._functorch._aot_autograd.graph_compile"]._aot_stage2b_bw_compile
-            compile_it(pair.graph, subclasses, metadata, strides, 0, config, *pair.compiler)
+        compile_it = sys.modules["torch._functorch._aot_autograd.graph_compile"]._aot_stage2b_bw_compile
+        compile_it(pair.graph, subclasses, metadata, guess_strides(graph, saved), 0, config, *pair.compiler)
 
     try:
         pair.forward = graph
-        strides, compiled = original(graph, inputs, subclasses, metadata, saved, *rest)
+        return original(graph, inputs, subclasses, metadata, saved, *rest)
     except GoFirst:
         pass
-    else:
+    finally:
         pair.forward = None
-        if pair.is_wanted_next():
-            lower_backward(strides)
-        return strides, compiled
-    pair.forward = None
-    lower_backward()
+    _lower_early(lower_backward)
     inputs[:] = given  # AOTAutograd appends the states of random generators.
     return original(graph, inputs, subclasses, metadata, saved, *rest)
 
@@ -141,15 +140,17 @@ def _is_static(*graphs: Any) -> bool:
     return not any(isinstance(value, kinds) and has_free_symbols(value) for value in values)
 
 
-@contextlib.contextmanager
-def _lowering_early(*, is_ahead_of_forward: bool) -> Iterator[None]:
-    _thread.is_early, _thread.is_ahead_of_forward = True, is_ahead_of_forward
+def _lower_early(lower: Callable[[], None]) -> None:
+    early = _thread.early = Interruption(Done)
     try:
-        yield
+        early.run(lower)
     except Done:
         pass
     except Exception as error:  # If the program does run its backward pass, it meets the error there.
         raise_if_from_signal(error)
         log.debug("lowering a backward graph early failed: %s", describe(error))
     finally:
-        _thread.is_early = _thread.is_ahead_of_forward = False
+        _thread.early = None
+    if early.is_requested:
+        log.debug("no rank asked for the backward graph that was being lowered early, so it is left")
+        _was_left.set()

@@ -1,8 +1,9 @@
 """The hooks around Inductor's graph cache, through which a rank receives a graph or publishes one."""
 
+import contextlib
 import copy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from .... import patch_table, patch_targets
@@ -12,11 +13,20 @@ from ....utils.log import printable
 from ... import device
 from ...context import sharing_context
 from .. import bundles
-from . import backward, key, lowering
-from .lowering import Found, Lowering
+from . import autograd, backward, folder, lowering
+from .cache import Found
+from .lowering import Lowering
 
-_ALONE = "this rank lowers it for itself"
-_PATCHES = (patch_table.GRAPH_COMPILE, patch_table.GRAPH_KEY, patch_table.GRAPH_FIND, patch_table.GRAPH_SAVE)
+_GUARD = ("sharing a graph", "this rank lowers it for itself")
+_NEEDED = (
+    *(patch_table.GRAPH_COMPILE, patch_table.GRAPH_KEY, patch_table.GRAPH_FIND, patch_table.GRAPH_SAVE),
+    *(patch_table.GRAPH_FOLDERS, patch_table.GRAPH_WRITE, patch_table.RANK_READ, patch_table.GROUP_USE),
+)
+# They are for torch's logs, and hold the values of variables, passwords among them.
+_LEFT_OUT = {
+    "runnable_graph_str": "# A graph that can leave its node has no script.\n",
+    "_fx_graph_cache_debug_lines": [],
+}
 
 
 def install(patches: Patches) -> None:
@@ -24,7 +34,8 @@ def install(patches: Patches) -> None:
     patches.apply(patch_table.GRAPH_KEY, _prepare_key)
     patches.apply(patch_table.GRAPH_FIND, _look_up)
     patches.apply(patch_table.GRAPH_SAVE, _save)
-    backward.install(patches)
+    for hooks in (folder, autograd, backward):
+        hooks.install(patches)
 
 
 def _compile(original: Callable[..., Any], graph: Any, inputs: Any, /, *args: Any, **options: Any) -> Any:
@@ -32,12 +43,17 @@ def _compile(original: Callable[..., Any], graph: Any, inputs: Any, /, *args: An
         return original(graph, inputs, *args, **options)
     if backward.is_early():
         options |= _as_after_forward(options)
-    direction = "backward" if options.get("is_backward") else "forward"
-    state = Lowering(context, graph, inputs, f"the {direction} of graph {options.get('graph_id')}")
+    elif options.get("is_backward"):
+        backward.note_that_one_runs()
+    state = Lowering(context, graph, inputs, options)
     with state.running():
         if not sys.modules["torch._inductor.config"].fx_graph_cache:  # There may be no look-up to miss.
             _begin_lowering(state)
-        return original(graph, inputs, *args, **options)
+        compiled = original(graph, inputs, *args, **options)
+    if state.key:
+        operators = state.name.operators if state.name else frozenset()
+        autograd.note_graph(autograd.UsedGraph(state.key, state.entry, operators))
+    return compiled
 
 
 def _as_after_forward(options: dict[str, Any]) -> dict[str, Any]:
@@ -56,78 +72,88 @@ def _begin_lowering(state: Lowering) -> None:
 def _prepare_key(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     key_and_lines, facts = original(*args, **kwargs)
     if state := lowering.current():
-        with state.context.faults.guard("sharing a graph", _ALONE):
-            if _is_shared(state, facts.get("cache_bypass_reason")):
-                state.graph_key = key_and_lines[0]
-        if backward.is_early() and not state.graph_key:
+        with state.context.faults.guard(*_GUARD):
+            _name_graph(state, key_and_lines[0] if key_and_lines else None, facts.get("cache_bypass_reason"))
+        if backward.is_early() and not state.name:
             raise backward.Done
         if not key_and_lines:
             _begin_lowering(state)
     return key_and_lines, facts
 
 
-def _is_shared(state: Lowering, bypass: str | None) -> bool:
-    context = state.context
-    if not (context.settings.share_graphs and context.membership.claims()):
-        return False
-    if not sys.modules["torch._inductor.config"].fx_graph_cache:  # The user has only a remote cache.
-        return False
-    reason = _why_incomplete() or key.why_not_shared()
-    if reason := reason or (None if bypass is None else f"torch does not cache them ({printable(bypass)})"):
-        state.note_not_shared(reason)
-    return not reason
+def _name_graph(state: Lowering, key: str | None, bypass: str | None) -> None:
+    settings = state.context.settings
+    has_local_cache = sys.modules["torch._inductor.config"].fx_graph_cache
+    if not has_local_cache or not (settings.share_graphs or settings.verify):
+        return
+    if not _is_complete():
+        state.note_not_shared("this build of torch lacks a function that sharing them needs")
+    elif key is None:
+        state.note_not_shared(f"torch does not cache them ({printable(str(bypass))})")
+    else:
+        state.set_key(key)
 
 
-def _why_incomplete() -> str | None:
-    targets = [target for patch in _PATCHES for target in patch.targets]
-    is_complete = all(patch_targets.owner_of(target, sys.modules[target.module]) for target in targets)
-    return None if is_complete else "this build of torch lacks a function that sharing them needs"
+def _is_complete() -> bool:
+    """A build of torch without `torch.distributed` has no rank to read."""
+    targets = [target for patch in _NEEDED for target in patch.targets if target.module in sys.modules]
+    return all(patch_targets.owner_of(target, sys.modules[target.module]) for target in targets)
 
 
-def _look_up(original: Callable[..., Found], graph_key: str, inputs: Any, *args: Any, **kwargs: Any) -> Found:
+def _look_up(original: Callable[..., Found], key: str, *args: Any, **kwargs: Any) -> Found:
     def look_up() -> Found:
         with user_code():
-            return original(graph_key, inputs, *args, **kwargs)
+            return original(key, *args, **kwargs)
 
     state, context = lowering.current(), sharing_context()
-    claims = context.membership.claims() if context and context.settings.share_graphs else None
-    # With no state the caller is AOTAutograd's cache, whose miss is followed by tracing and not by lowering.
-    sharing = state if state and claims and state.graph_key == graph_key else None
     if backward.is_early():
-        return _look_up_early(sharing, look_up)
-    if sharing:
-        with sharing.context.faults.guard("sharing a graph", _ALONE):
-            sharing.before_look_up()
-    found = look_up()
-    if context and claims:
-        with context.faults.guard("sharing a graph", _ALONE):
-            if found[0] is not None:
-                lowering.offer(context, graph_key, inputs)
-            elif sharing:
-                found = sharing.receive_or_claim(claims, look_up) or found
+        return _look_up_early(state, look_up)
+    found = None
+    if context:
+        with context.faults.guard(*_GUARD):
+            if state and state.key == key:
+                found = state.find(look_up)
+            elif not state and context.settings.share_graphs and _is_complete():
+                found = autograd.find_graph(context, key, look_up)
+    found = found or look_up()
     if state and found[0] is None:
         _begin_lowering(state)
     return found
 
 
 def _look_up_early(state: Lowering | None, look_up: Callable[[], Found]) -> Found:
-    if state and (claims := state.context.membership.claims()):
+    if state:
         with state.context.faults.guard("lowering a backward graph early", "it is lowered when it is needed"):
-            state.claim_early(claims)
-            if (found := look_up())[0] is None:
-                state.begin_lowering()
-                return found
+            miss = state.claim_early(look_up)
+            state.begin_lowering()
+            return miss
     raise backward.Done
 
 
-def _save(original: Callable[..., None], graph_key: str, compiled: Any, *args: Any, **kwargs: Any) -> None:
+def _save(original: Callable[..., None], key: str, lowered: Any, inputs: Any, local: bool, remote_cache: Any) -> None:
     if not (state := lowering.current()):
-        return original(graph_key, compiled, *args, **kwargs)
-    with state.context.faults.guard("leaving the IR out of a graph", "it stays in"):
-        bundles.drop_ir(state.context, compiled)
-    original(graph_key, compiled, *args, **kwargs)
-    with state.context.faults.guard("publishing a graph", "other ranks lower it themselves"):
-        state.publish()
+        return original(key, lowered, inputs, local, remote_cache)
+    context, record = state.context, None
+    with context.faults.guard("leaving the IR out of a graph", "it stays in"):
+        bundles.drop_ir(context, lowered)
+    with context.faults.guard(*_GUARD):
+        if context.settings.verify and state.name and state.compare_or_claim(lowered):
+            local = False
+        else:
+            record = state.record()
+    with folder.recording(record), _without_variables(lowered) if record else contextlib.nullcontext():
+        original(key, lowered, inputs, local, remote_cache)
+    with context.faults.guard("publishing a graph", "other ranks lower it themselves"):
+        if record:
+            state.publish()
     if backward.is_early():
         raise backward.Done
     return None
+
+
+@contextlib.contextmanager
+def _without_variables(lowered: Any) -> Iterator[None]:
+    with Patches() as patches:
+        for name, value in _LEFT_OUT.items():
+            patches.set(lowered, name, value)
+        yield

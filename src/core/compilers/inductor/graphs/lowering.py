@@ -1,27 +1,34 @@
-"""One call of Inductor's compiler for one graph: receive the graph from a peer, or lower it for all."""
+"""One call of Inductor's compiler for one graph: find the graph on the node, receive it, or lower it for all."""
 
 import contextlib
 import dataclasses
+import pickle
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from ....cache.graph_record import GraphRecord
+from ....cache.node_cache import Entry
 from ....exchange.claims import Claims
 from ....exchange.records import State
 from ....shared_cache import JOB_ONLY, Build, EntryKey
 from ....utils.log import log
-from ...autotune import results
+from ... import verify
 from ...context import CompileContext
-from .. import bundles, compile_tasks
+from .. import compile_tasks
 from ..pending_work import is_gpu_idle
 from ..sources import identity_of
 from ..watchdog import Watchdog
-from . import backward, key
-from .cache import GraphCache, entry_key, listed_name
+from . import backward, cache, comparison, demand, folder
+from . import name as names
+from .cache import Found
+from .folder import GraphFile
+from .name import GraphName
+from .plain import NotPlain, rank_use
 
-Found = tuple[Any, dict[str, Any]]  # What Inductor's look-up returns: the graph or `None`, and facts for its logs.
-_MAX_VARIANTS = 16
+LookUp = Callable[[], Found]
 
 
 class _ThreadState(threading.local):
@@ -38,18 +45,13 @@ def current() -> "Lowering | None":
 
 
 def leave_to_every_rank(reason: str) -> None:
-    """Call this before a collective in a lowering. The ranks that wait for the graph then lower it too."""
+    """Call this when a lowering turns out not to be plain. The ranks that wait for the graph then lower it too."""
     if backward.is_early():
         raise backward.Done
     if lowering := current():
+        lowering.name = lowering.entry = None
         lowering.note_not_shared(reason)
         lowering.end_claim(RuntimeError(reason))
-
-
-def offer(context: CompileContext, graph_key: str, inputs: Sequence[Any]) -> None:
-    """Tell the job that this node has a graph. Does not wait."""
-    if claims := context.membership.claims():
-        claims.offer(entry_key(graph_key, "", (claims.attempt, key.conditions(inputs), 0)).name)
 
 
 @dataclasses.dataclass
@@ -59,13 +61,18 @@ class Lowering:
     context: CompileContext
     graph: Any
     inputs: Sequence[Any]
-    label: str
-    graph_key: str | None = None  # Set if the graph may be shared.
+    options: Mapping[str, Any]
+    key: str | None = None  # torch's, if the look-up is ours to make.
+    name: GraphName | None = None  # Set while the graph is plain.
+    entry: str | None = None  # Under which the graph that was loaded, or is being lowered, is passed on.
 
     def __post_init__(self) -> None:
-        self._cache = GraphCache.of(self.context)
+        direction = "backward" if self.options.get("is_backward") else "forward"
+        self.label = f"the {direction} of graph {self.options.get('graph_id')}"
+        self._cache = cache.cache_of(self.context)
         self._claim: tuple[Build, Watchdog] | None = None
         self._scope = contextlib.ExitStack()
+        self._began_at = time.monotonic()
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -81,78 +88,96 @@ class Lowering:
             _thread.lowering = outer
             self.end_claim(RuntimeError("Inductor did not save the graph, or it is too large to send"))
 
+    def set_key(self, key: str) -> None:
+        try:
+            if self.context.settings.share_graphs:
+                self.name = names.of_graph(key, self.graph, self.options)
+        except NotPlain as reason:
+            self.note_not_shared(str(reason))
+        self.key = key
+
+    def find(self, look_up: LookUp) -> Found:
+        """The graph, or a miss after which this rank lowers it."""
+        assert self.key
+        if self.context.settings.verify:
+            return None, {}
+        if found := self._load(cache.files_for(self.context, self.key, self.name), look_up):
+            return found
+        old = cache.old_files(self.context, self.key, str(self.name)) if self.name and self.name.may_use_old else ()
+        if found := self._load(old, look_up):
+            return found
+        remote = self._look_up_remote(look_up)
+        if remote[0] is not None or not self.name:
+            return remote
+        claims = self.context.membership.claims()
+        return (self._receive_or_claim(claims, look_up) if claims else self._restore(look_up)) or remote
+
+    def claim_early(self, look_up: LookUp) -> Found:
+        """A miss. Leaves the early lowering instead if anyone has the graph, or is lowering it."""
+        claims = self.context.membership.claims()
+        if not (self.key and self.name and claims) or any(cache.files_for(self.context, self.key, self.name)):
+            raise backward.Done
+        key = self._variant(0)
+        build = self._cache.try_claim(key) if is_gpu_idle() else None
+        if not build:
+            raise backward.Done
+        wanted, leave = demand.Demand(claims, key.name), backward.leaver()
+        self._hold(build, on_tick=lambda: leave() if wanted.has_ended() else None)
+        remote = self._look_up_remote(look_up)
+        if remote[0] is not None:
+            raise backward.Done
+        return remote
+
     def begin_lowering(self) -> None:
         """No cache has the graph, so this rank generates its code."""
+        self._began_at = time.monotonic()
         self._scope.enter_context(compile_tasks.lowering(self.context, is_early=backward.is_early()))
-        self._scope.enter_context(results.without_grace(self.context))
+        self._scope.enter_context(self.context.without_grace())
+        if self.name:
+            self._scope.enter_context(rank_use.watching(lambda use: leave_to_every_rank(f"lowering one {use}")))
 
-    def note_not_shared(self, reason: str) -> None:
-        if reason not in self.context.not_shared:
-            self.context.not_shared.append(reason)
-            if self.context.membership.rank == 0:
-                log.info("graphs are not shared, as %s", reason)
-
-    def before_look_up(self) -> None:
-        assert self.graph_key
-        self._cache.node_cache.ignore_present(self.graph_key)
-
-    def claim_early(self, claims: Claims) -> None:
-        """Leaves the early lowering, unless no one has the graph or is lowering it."""
-        assert self.graph_key
-        is_listed = claims.is_listed(listed_name(self.graph_key))
-        if is_listed or not is_gpu_idle() or not (build := self._cache.try_claim(self._entry_key(claims, 0))):
-            raise backward.Done
-        self._hold(build)
-
-    def receive_or_claim(self, claims: Claims, look_up: Callable[[], Found]) -> Found | None:
-        """For after a miss. Returns `None` if this rank is to lower the graph."""
-        assert self.graph_key
-        if claims.is_listed(listed_name(self.graph_key)):
-            claims.wait_for_offer(self._entry_key(claims, 0).name)
-        may_claim = is_gpu_idle()
-        if may_claim:
-            self._split_tuning(claims)
-        for variant in range(_MAX_VARIANTS):  # The job's graph may have guards that this rank's shapes do not meet.
-            name, has_waited = self._entry_key(claims, variant), False
-            outcome: object = self._cache.try_claim(name) if may_claim else None
-            if not outcome:
-                (state,) = self._cache.states([name])
-                if not may_claim and state in (State.OPEN, State.FAILED):
-                    break
-                has_waited = state is State.CLAIMED
-                if has_waited and claims.count(name.name) == 1 and may_claim and backward.can_go_first():
-                    raise backward.GoFirst
-                with compile_tasks.helping(self.context), claims.without_grace():
-                    outcome = self._cache.get_or_claim(name)
+    def compare_or_claim(self, lowered: Any) -> bool:
+        """For `verify`, after lowering. Returns `False` if there is no other graph, so that this one is the job's."""
+        assert self.name
+        for key in self._variants():
+            outcome = self._cache.get_or_claim(key)
             if isinstance(outcome, Build):
-                if may_claim or is_gpu_idle():
-                    self._hold(outcome)
-                else:
-                    outcome.abandon()
-                break
-            self.before_look_up()
-            with bundles.from_a_peer():
-                found = look_up()
-            if found[0] is not None:
-                self.context.stats.add("graphs_received")
-                return found
-            if has_waited:  # To wait again could take longer than lowering does.
-                break
-        return None
+                self._hold(outcome, on_tick=lambda: None)
+                return False
+            file = GraphFile.of_entry(key.name, outcome.files)
+            received = pickle.loads(file.data)
+            if comparison.guards_hold(received, self.inputs):
+                same_sizes = bool(file.record and file.record.sizes == str(self.name.sizes))
+                own, theirs = (comparison.of_graph(each, same_sizes=same_sizes) for each in (lowered, received))
+                self.context.stats.add(key.kind.value)
+                verify.compare(self.context, key, own, theirs)
+                return True
+        return False
+
+    def record(self) -> GraphRecord | None:
+        """For the graph that Inductor is about to save."""
+        if self._claim:
+            build, watchdog = self._claim
+            watchdog.stop()
+            if not build.holds_claim:  # It or a peer was blocked or failed, as in a collective that we did not see.
+                self.entry = None
+        if not self.name:
+            return None
+        return GraphRecord(str(self.name), self.entry, str(self.name.sizes), cost_s=time.monotonic() - self._began_at)
 
     def publish(self) -> None:
         """Call this once Inductor has saved the graph."""
         if not self._claim:
+            if self.entry and cache.is_archived(self.context):
+                self._cache.upload(cache.entry_key(self.entry, self.label))
             return
-        build, watchdog = self._claim
-        watchdog.stop()
-        if entry := self._cache.node_cache.read(build.key.name):
-            claims = self.context.membership.claims() if build.holds_claim else None
-            # With a key for each device, no other rank may ever ask for it.
-            if claims and (claims.count(build.key.name, 0) or backward.is_ahead_of_forward()):
-                build.publish(entry.files)
-            else:
-                build.offer()
+        build, claims = self._claim[0], self.context.membership.claims()
+        saved = self._cache.node_cache.read(self.entry) if self.entry else None
+        is_awaited = claims and (claims.count(build.key.name, 0) or backward.is_early())
+        if saved and (is_awaited or cache.is_archived(self.context)):
+            build.publish(saved.files)
+        elif saved or not self.entry:  # With a key for each device, no other rank may ever ask for it.
+            build.offer()
 
     def end_claim(self, error: BaseException | None) -> None:
         if claim := self._claim:
@@ -160,19 +185,95 @@ class Lowering:
             claim[1].stop()
             claim[0].abandon(error)
 
-    def _hold(self, build: Build) -> None:
-        with build.abandoned_on_error():
-            self._claim = build, Watchdog(self.context, build, gives_up=True)
+    def note_not_shared(self, reason: str) -> None:
+        context = self.context
+        could_share = context.settings.share_graphs and (context.graph_archive or context.membership.claims())
+        if could_share and reason not in context.not_shared:
+            context.not_shared.append(reason)
+            if context.membership.rank == 0:
+                log.info("graphs are not shared, as %s", reason)
 
-    def _entry_key(self, claims: Claims, variant: int) -> EntryKey:
-        assert self.graph_key
-        return entry_key(self.graph_key, self.label, (claims.attempt, key.conditions(self.inputs), variant))
+    def _load(self, files: Iterable[GraphFile], look_up: LookUp) -> Found | None:
+        assert self.key
+        loaded = cache.load_graph(self.context, self.key, files, look_up, self.label)
+        if loaded is None:
+            return None
+        self.entry = loaded[1].entry
+        return loaded[0]
+
+    def _load_entry(self, key: EntryKey, entry: Entry, look_up: LookUp) -> Found | None:
+        return self._load([GraphFile.of_entry(key.name, entry.files)], look_up)
+
+    def _look_up_remote(self, look_up: LookUp) -> Found:
+        """With nothing on the node to find, Inductor asks the user's remote cache, if there is one."""
+        assert self.key
+        with folder.showing_only(self.key, None, self._cache.run_dir):
+            return look_up()
+
+    def _restore(self, look_up: LookUp) -> Found | None:
+        """For a rank that has no store."""
+        for key in self._variants():
+            entry = self._cache.get(key)
+            if entry is None:
+                return None
+            if found := self._load_entry(key, entry, look_up):
+                return found
+        return None
+
+    def _receive_or_claim(self, claims: Claims, look_up: LookUp) -> Found | None:
+        """Returns `None` if this rank is to lower the graph."""
+        may_claim = is_gpu_idle()
+        if may_claim:
+            self._split_tuning(claims)
+        has_waited = False
+        for key in self._variants():
+            if has_waited:  # For a graph whose guards did not hold. To wait again could take longer than lowering does.
+                return None
+            outcome: Entry | Build | None = self._cache.try_claim(key) if may_claim else None
+            if outcome is None:
+                (state,) = self._cache.states([key])
+                has_waited = state is State.CLAIMED
+                if has_waited and claims.count(key.name) == 1 and may_claim and backward.can_go_first():
+                    raise backward.GoFirst
+                outcome = self._wait_for(key, state, may_claim)
+            if outcome is None:
+                return None
+            if isinstance(outcome, Build):
+                self._hold(outcome, on_tick=demand.work_reporter(self.context))
+                return None
+            if found := self._load_entry(key, outcome, look_up):
+                return found
+        return None
+
+    def _wait_for(self, key: EntryKey, state: State, may_claim: bool) -> Entry | Build | None:
+        """`None` if no one delivers the graph, and this rank must not hold its claim."""
+        if not may_claim and state in (State.OPEN, State.FAILED):
+            return self._cache.get(key)
+        with compile_tasks.helping(self.context), self.context.without_grace():
+            outcome = self._cache.get_or_claim(key)
+        if isinstance(outcome, Build) and not (may_claim or is_gpu_idle()):
+            outcome.abandon()
+            return None
+        return outcome
+
+    def _hold(self, build: Build, on_tick: Callable[[], None]) -> None:
+        with build.abandoned_on_error():
+            self._claim = build, Watchdog(self.context, build, gives_up=True, on_tick=on_tick)
+
+    def _variants(self) -> Iterator[EntryKey]:
+        """The job's graph may have guards that this rank's shapes do not meet. Past the last, it stays on the node."""
+        yield from map(self._variant, range(cache.MAX_VARIANTS))
+        self.entry = None
+
+    def _variant(self, number: int) -> EntryKey:
+        assert self.name
+        self.entry = self.name.entry(number)
+        return cache.entry_key(self.entry, self.label)
 
     def _split_tuning(self, claims: Claims) -> None:
         """Under `max_autotune`, ranks wait for each other's timings even if their keys differ by device.
 
-        So the second rank to get here begins with the backward. The others lower theirs right after the forward, when
-        they would wait for that rank in a collective.
+        So the second rank to get here begins with the backward.
         """
         config = sys.modules["torch._inductor.config"]
         if (config.max_autotune or config.max_autotune_gemm) and backward.can_go_first():
@@ -180,9 +281,3 @@ class Lowering:
             name = f"{JOB_ONLY}forward-{identity_of(f'{claims.attempt}{self.graph.graph}{shapes}')}"
             if claims.count(name) == 2:
                 raise backward.GoFirst
-            backward.lower_after_forward_if(lambda: self._has_split(claims, name))
-
-    def _has_split(self, claims: Claims, name: str) -> bool:
-        with self.context.faults.guard("lowering a backward graph early", "it is lowered when it is needed"):
-            return claims.count(name, 0) >= 2
-        return False

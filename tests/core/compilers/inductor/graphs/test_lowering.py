@@ -1,74 +1,36 @@
 """Who lowers a graph, and what the others do when that goes wrong. Kernels run in Triton's interpreter."""
 
 import builtins
-import importlib
 import os
+import random
 import shutil
 import signal
 import sys
+import threading
 import time
+from datetime import timedelta
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
+import wrapt
 
-import compile_once
 from rig import inductor
+from rig.graph_jobs import (
+    NO_WORKERS,
+    check_gradients,
+    check_output,
+    config,
+    job_of,
+    model,
+    needs_early_backward,
+    needs_graph_hooks,
+)
 from rig.ranks import wait_until
 from rig.stack import TORCH
 
-pytestmark = [
-    pytest.mark.skipif(TORCH < (2, 7), reason="this Inductor makes no Triton kernels without a GPU"),
-    pytest.mark.inductor_imported,
-]
-needs_early_backward = pytest.mark.skipif(TORCH < (2, 11), reason="the backward is lowered early from torch 2.11")
-NO_WORKERS = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
-
-
-def config(package="_inductor"):
-    """By name, since a scenario that refers to such a module cannot be pickled."""
-    return sys.modules[f"torch.{package}.config"]
-
-
-def model(x, a, b):
-    return ((x @ a).sin() @ b).sin().sum()
-
-
-def check_output(function=torch.sin, size=8, **options):
-    x = torch.arange(float(size))
-    torch.testing.assert_close(torch.compile(lambda x: function(x) * 2, **options)(x), function(x) * 2)
-
-
-def check_gradients(function=model, shapes=[(16, 16)] * 3, passes=1, **options):
-    inputs = [torch.randn(shape, requires_grad=True) / 4 for shape in shapes]
-    expected, loss = torch.autograd.grad(function(*inputs), inputs), torch.compile(function, **options)(*inputs)
-    for _ in range(passes):
-        found = torch.autograd.grad(loss, inputs, retain_graph=passes > 1)
-    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
-
-
-def job_of(work, before=lambda rank, direction: None, **settings):
-    """Each rank gives the graphs that it lowered, and its own figures."""
-
-    def scenario(rank):
-        inductor.install(rank)
-        rank.gpu.computes = True
-        with compile_once.activate(**settings) as job:
-            if rank.world > 1:
-                rank.init_group()
-            lowered = inductor.watch_lowerings(lambda direction: before(rank, direction))
-            work(rank)
-            figures = job.report().ranks.get(rank.index)
-            rank.signal(f"end-{rank.index}")
-            wait_until(lambda: all(has_ended(rank, index) for index in range(rank.world)))
-        return lowered, figures
-
-    return scenario
-
-
-def has_ended(rank, index):
-    return any((rank.run / f"signal-{how}-{index}").exists() for how in ("end", "gone"))
+pytestmark = [needs_graph_hooks, pytest.mark.inductor_imported]
 
 
 def after_rank_1_has_claimed(work):
@@ -176,6 +138,100 @@ def test_an_error_in_an_early_backward_and_a_wrong_guess_cost_only_a_miss(cluste
     assert not outcome.warnings
 
 
+def long_backward(rank, direction):
+    """It ends only if it is left, or if the test says so."""
+    if direction == "forward":
+        rank.wait_for("early")
+    elif not (rank.run / "signal-finish").exists():
+        rank.signal("early")
+        rank.began = getattr(rank, "began", 0) + 1
+        while not (rank.run / "signal-finish").exists():
+            time.sleep(0.05)
+
+
+@needs_early_backward
+@pytest.mark.any_stack
+def test_an_early_backward_that_no_rank_asks_for_is_left_and_changes_nothing(cluster):
+    def work(rank):
+        inputs = [torch.randn(16, 16, requires_grad=True) / 4 for _ in range(3)]
+        state, handler = torch.get_rng_state(), signal.getsignal(signal.SIGURG)
+        loss = torch.compile(model)(*inputs)
+        dist.all_reduce(loss.detach().clone(), group=dist.new_group(timeout=timedelta(seconds=60)))
+        assert "backward" not in rank.lowered and torch.equal(state, torch.get_rng_state())
+        assert signal.getsignal(signal.SIGURG) == handler and torch.is_grad_enabled()
+        check_output()  # Inductor is in order.
+        rank.meet("evaluated")
+        rank.signal("finish")
+        expected = torch.autograd.grad(model(*inputs), inputs)
+        torch.testing.assert_close(torch.autograd.grad(loss, inputs), expected, atol=1e-4, rtol=1e-4)
+
+    outcome = cluster.run(job_of(work, long_backward), ranks=2, nodes=2, env=NO_WORKERS)
+    assert sorted(outcome[0][0] + outcome[1][0]) == ["backward", "forward", "forward"] and not outcome.warnings
+
+
+@needs_early_backward
+@pytest.mark.any_stack
+def test_an_early_backward_that_a_rank_waits_for_is_finished_however_long_it_takes(cluster):
+    def work(rank):
+        from compile_once.core.compilers.inductor.graphs import demand
+
+        x = torch.ones(4, 4, requires_grad=True)
+        output = torch.compile(lambda x: x @ x)(x)
+        threading.Timer(2 * demand.GRACE_S, rank.signal, ["finish"]).start()
+        output.sum().backward()
+        assert x.grad.tolist() == [[8.0] * 4] * 4 and getattr(rank, "began", 0) == rank.lowered.count("backward")
+
+    outcome = cluster.run(job_of(work, long_backward), ranks=2, nodes=2, env=NO_WORKERS)
+    assert sorted(lowered for lowered, _ in outcome) == [["backward"], ["forward"]]
+
+
+@needs_early_backward
+@pytest.mark.any_stack
+def test_a_lowering_that_is_left_at_any_moment_leaves_inductor_in_order(cluster):
+    """A real lowering is asked to leave after a random time, again and again. Each later one must give stock's code."""
+
+    def work(rank):
+        from compile_once.core.compilers.inductor.graphs.interruption import Interruption
+
+        class Left(BaseException):
+            pass
+
+        def lower(number):
+            torch._dynamo.reset()
+            config("compiler").cache_key_tag = str(number)
+            torch.compile(model)(*[torch.ones(16, 16) for _ in range(3)])
+
+        def leaving(original, _, args, kwargs):
+            interruption, is_done, graphs = Interruption(Left), threading.Event(), []
+
+            def ask(delay_s):
+                while not is_done.wait(delay_s):
+                    interruption.request()
+                    delay_s = 0.002
+
+            (asker := threading.Thread(target=ask, args=[delays.pop()])).start()
+            try:
+                interruption.run(lambda: graphs.append(original(*args, **kwargs)))
+            finally:
+                is_done.set()
+                asker.join()
+            return graphs[0]
+
+        rank.gpu.computes, code, dice, left = False, inductor.programs(), random.Random(0), 0
+        delays = [1000, *(dice.uniform(0, 0.08) for _ in range(25)), 0.01]
+        wrapt.wrap_function_wrapper(sys.modules["torch._inductor.compile_fx"], "fx_codegen_and_compile", leaving)
+        for number in range(len(delays)):
+            try:
+                lower(number)
+            except Left:
+                left += 1
+            assert torch.is_grad_enabled() and not torch._C._len_torch_dispatch_stack()
+            assert type(torch.ones(1)) is torch.Tensor
+        assert left and len(set(code)) == 1
+
+    assert not cluster.run(job_of(work), env=NO_WORKERS).warnings
+
+
 @pytest.mark.any_stack
 @pytest.mark.parametrize("fate", ["raises", "is killed", "freezes"])
 def test_the_others_lower_a_graph_whose_owner_does_not_deliver(cluster, fate):
@@ -209,7 +265,7 @@ def test_a_long_lowering_keeps_its_claim_and_one_that_blocks_in_a_collective_giv
             while time.monotonic() < deadline:
                 sorted(range(1000), key=lambda number: -number)
         else:
-            dist.barrier()
+            dist.group.WORLD.barrier().wait()  # Not through c10d's functions, which are seen at once.
 
     def work(rank):
         from compile_once.core.compilers.inductor import watchdog
@@ -222,7 +278,7 @@ def test_a_long_lowering_keeps_its_claim_and_one_that_blocks_in_a_collective_giv
 
     outcome = cluster.run(job_of(work, before, wait_timeout_s=3), ranks=2, nodes=2, env=NO_WORKERS)
     assert sorted(len(lowered) for lowered, _ in outcome) == [1, 2]
-    assert "it was blocked in barrier" in outcome.log and not outcome.warnings
+    assert "it was blocked in before" in outcome.log and not outcome.warnings
 
 
 @pytest.mark.any_stack
@@ -246,56 +302,6 @@ def test_a_rank_whose_gpu_waits_for_a_peer_claims_no_graph(cluster):
     job = job_of(after_rank_1_has_claimed(work), before, wait_timeout_s=20)
     outcome = cluster.run(job, ranks=2, nodes=2, env=NO_WORKERS)
     assert [lowered for lowered, _ in outcome] == [["forward"]] * 2 and not outcome.warnings
-
-
-@pytest.mark.any_stack
-def test_graphs_are_not_shared_under_settings_that_may_put_the_rank_in_them(cluster):
-    def work(rank):
-        from torch._inductor.custom_graph_pass import CustomGraphPass
-
-        class AddRank(CustomGraphPass):
-            def __call__(self, graph):
-                (node,) = graph.find_nodes(op="call_function", target=torch.ops.aten.add.Tensor)
-                node.args = (node.args[0], rank.index + 2)
-
-            def uuid(self):
-                return "the same on every rank"
-
-        with config().patch(post_grad_custom_pre_pass=AddRank()):
-            assert torch.compile(lambda x: x + 9)(torch.zeros(4)).tolist() == [rank.index + 2] * 4
-        with config().patch(reorder_for_compute_comm_overlap=True):
-            check_output()
-
-    outcome = cluster.run(job_of(work), ranks=2, nodes=2, env=NO_WORKERS)
-    for lowered, figures in outcome:
-        assert lowered == ["forward"] * 2
-        assert [reason.split()[0].rpartition(".")[2] for reason in figures.not_shared] == [
-            "post_grad_custom_pre_pass",
-            "reorder_for_compute_comm_overlap",
-        ]
-    assert "graphs were not shared, as torch._inductor.config.reorder_for_compute_comm_overlap issues" in outcome.log
-
-
-def test_every_setting_that_stops_sharing_is_one_that_a_torch_has(cluster):
-    def scenario(rank):
-        import operator
-
-        from compile_once.core.compilers.inductor.graphs import key
-
-        importlib.import_module("torch._inductor.compile_fx")
-
-        def exists(path):
-            try:
-                operator.attrgetter(path)(sys.modules["torch._inductor"])
-            except AttributeError:
-                return False
-            return True
-
-        return key.why_not_shared(), [path.rpartition(".")[2] for path in key._UNSHARED_SETTINGS if not exists(path)]
-
-    reason, missing = cluster.run(scenario, env=NO_WORKERS)[0]
-    assert reason is None
-    assert TORCH < (2, 16) or missing == ["aten_fx_overlap_scheduling"]  # torch 2.9's name.
 
 
 @pytest.mark.any_stack
@@ -328,9 +334,9 @@ def test_after_a_graph_that_is_too_large_to_send_the_others_lower_it_side_by_sid
 
     def work(rank):
         from compile_once.core.cache import entry
-        from compile_once.core.compilers.inductor.graphs import cache
+        from compile_once.core.compilers.inductor.graphs import folder
 
-        cache.entry_format = SimpleNamespace(**vars(entry) | {"MAX_BYTES": 100})
+        folder.entry_format = SimpleNamespace(**vars(entry) | {"MAX_BYTES": 100})
         check_output()
 
     outcome = cluster.run(job_of(after_rank_1_has_claimed(work), before), ranks=3, nodes=3, env=NO_WORKERS)
@@ -367,7 +373,7 @@ def test_ranks_whose_shapes_do_not_meet_a_graphs_guards_share_another(cluster):
     def work(rank):
         if rank.index:
             rank.wait_for(f"end-{rank.index - 1}")
-        check_output(size=[8, 20, 30][rank.index], dynamic=True)
+        check_output(size=[9, 13, 15][rank.index], dynamic=True)
 
     outcome = cluster.run(job_of(work, before), ranks=3, nodes=3, env=NO_WORKERS)
     assert [lowered for lowered, _ in outcome] == [["forward"], ["forward"], []]

@@ -1,17 +1,20 @@
 """Reads entries from the archive, for a process that would otherwise build them."""
 
+import contextlib
 import functools
+import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent import futures
 from typing import Any, TypeVar, cast
 
 from ..cache.entry import Files
-from ..errors import CompileOnceError
+from ..errors import CompileOnceError, DamagedEntryError
 from ..exchange.claims import Claims
 from ..utils.signals import suppress
 from . import survey
+from .formats import old_graphs
 from .formats.kernels import PackIndex
 from .location import ArchiveLocation
 from .storage import Storage
@@ -47,14 +50,16 @@ class _DeadlineStorage:
         return future.result()
 
 
-class KernelReader:
+class ArchiveReader:
     """One process's reader. After a failure it stops for good and tells the job, so that others do not wait too."""
 
     def __init__(self, location: ArchiveLocation, get_claims: Callable[[], Claims | None]) -> None:
         self.location, self._get_claims = location, get_claims
         self._given_up = location.run_dir / "archive-given-up"
         self._lock = threading.Lock()
+        self._opened: _DeadlineStorage | None = None
         self._index: PackIndex | None = None
+        self._old_graphs: list[old_graphs.Section] | None = None
         self._touched: set[str] = set()
         self._has_asked_peers = False
         self._found: list[survey.StackContents] | None = None
@@ -69,49 +74,87 @@ class KernelReader:
 
     def _prefetch(self) -> None:
         """The survey has a timeout of its own, and no reader waits for it."""
-        self._find("")
+        self._guarded(self._open)
         if self.is_usable:
             with suppress(Exception):  # The reader reports what is wrong with the archive.
                 storage = _DeadlineStorage(self.location.open, self.location.settings.archive_timeout_s)
                 self._found = survey.survey(cast(Storage, storage), self.location.stack)
 
     def read(self, name: str) -> Files | None:
+        return self._unless_given_up(lambda: self._look_up(name))
+
+    def read_old_graphs(self, folder: str, rank: int, world_size: int) -> list[bytes]:
+        """The files in one folder of Inductor's, as this script and rank archived them in version 1."""
+        return self._unless_given_up(lambda: self._look_up_old_graphs(folder, rank, world_size)) or []
+
+    def _unless_given_up(self, read: Callable[[], _T]) -> _T | None:
         if self.is_usable and not self._has_asked_peers:
             self._has_asked_peers = True
             self.is_usable = not (self._given_up.exists() or self._add_failures(0))  # Adding 0 reads the count.
         if not self.is_usable:
             return None
-        files = self._find(name)
+        found = self._guarded(read)
         if not self.is_usable:
             self._add_failures(1)
-        return files
+        return found
 
-    def _find(self, name: str) -> Files | None:
+    def _guarded(self, read: Callable[[], _T]) -> _T | None:
         with self._lock:
             if not self.is_usable:
                 return None
             with self.location.guard("reading", "this job builds what it needs"):
-                return self._look_up(name)
+                return read()
             self.is_usable = False
             with suppress(OSError):
                 self._given_up.touch()
         return None
 
-    def _look_up(self, name: str) -> Files | None:
-        location = self.location
+    @property
+    def _storage(self) -> Storage:
+        self._opened = self._opened or _DeadlineStorage(self.location.open, self.location.settings.archive_timeout_s)
+        return cast(Storage, self._opened)
+
+    def _open(self) -> PackIndex:
         if self._index is None:
-            storage = cast(Storage, _DeadlineStorage(location.open, location.settings.archive_timeout_s))
-            self._index = PackIndex(storage, location.stack, location.warn_of_skipped)
+            self._index = PackIndex(self._storage, self.location.stack, self.location.warn_of_skipped)
             self._index.refresh()
             if not self._index.packs:
-                location.check_exists(storage)
-        if not (found := self._index.find(name)):
+                self.location.check_exists(self._storage)
+        return self._index
+
+    def _look_up(self, name: str) -> Files | None:
+        index = self._open()
+        if not (found := index.find(name)):
             return None
         pack, files = found
-        if pack not in self._touched and not location.settings.archive_read_only:
-            self._touched.add(pack)
-            self._index.storage.touch(f"{self._index.folder}/{pack}")
+        self._note_use(f"{index.folder}/{pack}")
         return files
+
+    def _look_up_old_graphs(self, folder: str, rank: int, world_size: int) -> list[bytes]:
+        if self._old_graphs is None:
+            self._old_graphs = []
+            for path, size in old_graphs.packs_of(self._storage, self.location.stack, rank, world_size, sys.argv):
+                with self._skipping_if_damaged(path):
+                    self._old_graphs.append(old_graphs.Section(self._storage, path, size, rank))
+        for section in self._old_graphs:
+            with self._skipping_if_damaged(section.path):
+                if files := section.files_in(folder):
+                    self._note_use(section.path)
+                    return files
+        return []
+
+    @contextlib.contextmanager
+    def _skipping_if_damaged(self, path: str) -> Iterator[None]:
+        try:
+            with suppress(FileNotFoundError):  # It was pruned after it was listed.
+                yield
+        except DamagedEntryError as error:
+            self.location.warn_of_skipped(path.rpartition("/")[2], error)
+
+    def _note_use(self, pack: str) -> None:
+        if pack not in self._touched and not self.location.settings.archive_read_only:
+            self._touched.add(pack)
+            self._storage.touch(pack)
 
     def _add_failures(self, count: int) -> int:
         claims = self._get_claims()

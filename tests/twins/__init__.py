@@ -1,0 +1,1 @@
+"""Twin tests: generated programs, each run on stock and with the library."""
