@@ -98,7 +98,9 @@ def _in_raw_loop(
             loss = _step(model, batch)
     meter.stop()
     if settings is not None:
-        logging.getLogger("compile_once").debug("%s", job.report().summary())
+        logging.getLogger("compile_once").debug("%s", (report := job.report()).summary())
+        if reasons := report.total.not_shared + report.total.not_archived:
+            raise RuntimeError(f"the model's graphs are not plain, as {reasons[0]}")
         if job.settings.archive:
             job.close()
     return loss.item()

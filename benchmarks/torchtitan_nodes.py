@@ -11,6 +11,7 @@ import os
 import random
 import re
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -22,7 +23,7 @@ from importlib import util
 from pathlib import Path
 from typing import Any
 
-MODES = ("stock", "once", "own-keys")
+MODES = ("stock", "once", "own-keys", "archive")
 TRAINING = {
     "model.name": "deepseek_v3",
     "model.flavor": "debugmodel_flex_attn",
@@ -35,6 +36,7 @@ TRAINING = {
     "debug.seed": 1,
 }
 LIMIT_S = 300
+_MODE_HELP = "own-keys gives each rank its own graph keys, and runs of archive share one archive"
 
 
 def write_corpus(folder: Path) -> None:
@@ -60,7 +62,6 @@ def write_counting_ptxas(folder: Path) -> None:
     real = shlex.quote(str(Path(spec.origin).parent / "backends/nvidia/bin/ptxas"))
     (folder / "ptxas").write_text(f'#!/bin/sh\n[ "$1" = --version ] || echo >> "$0.log"\nexec {real} "$@"\n')
     (folder / "ptxas").chmod(0o755)
-    (folder / "ptxas.log").touch()
 
 
 def start_node(node: int, mode: str, folder: Path, port: int, options: argparse.Namespace) -> subprocess.Popen[bytes]:
@@ -81,6 +82,9 @@ def start_node(node: int, mode: str, folder: Path, port: int, options: argparse.
     }
     if mode == "own-keys":
         variables["TORCH_COMPILE_CACHE_KEY_TAG"] = own.name
+    if mode == "archive":
+        variables["COMPILE_ONCE_ARCHIVE"] = str(folder / "archive")
+    shutil.rmtree(own, ignore_errors=True)
     paths = {"model.hf_assets_path": folder, "training.dataset_path": folder / "data", "job.dump_folder": own / "dump"}
     command = ["taskset", "--cpu-list", ",".join(map(str, cores)), sys.executable, "-m", "torch.distributed.run"]
     command += [f"--nnodes={options.nodes}", f"--node-rank={node}", "--master-addr=127.0.0.1", f"--master-port={port}"]
@@ -91,35 +95,34 @@ def start_node(node: int, mode: str, folder: Path, port: int, options: argparse.
         return subprocess.Popen(command, env=os.environ | variables, cwd=folder, stdout=log, stderr=log)
 
 
-def measure(mode: str, options: argparse.Namespace) -> dict[str, Any]:
+def measure(mode: str, folder: Path, options: argparse.Namespace) -> dict[str, Any]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    with tempfile.TemporaryDirectory() as name:
-        write_corpus(folder := Path(name))
-        write_counting_ptxas(folder)
-        nodes, deadline = [], time.monotonic() + LIMIT_S
-        try:
-            nodes += (start_node(node, mode, folder, port, options) for node in range(options.nodes))
-            while None in (codes := [node.poll() for node in nodes]) and not any(codes) and time.monotonic() < deadline:
-                time.sleep(0.2)
-        finally:
-            for node in nodes:
-                with contextlib.suppress(ProcessLookupError):
-                    node.send_signal(signal.SIGTERM)  # torchrun then ends its rank.
-            for node in nodes:
-                node.wait()
-        logs = [(folder / f"log{node}").read_text(errors="replace") for node in range(options.nodes)]
-        if options.verbose or set(codes) != {0}:
-            print(*logs, sep="\n", file=sys.stderr)
-        if set(codes) != {0}:
-            raise SystemExit(f"the nodes ended with {codes}")
-        return {
-            "mode": mode,
-            "compile": options.compile,
-            "wall_s": (_time_of(r"step: +1 ", logs[0]) - _time_of("Training starts", logs[0])).total_seconds(),
-            "compiles": len((folder / "ptxas.log").read_bytes()),
-            "losses": re.findall(r"loss: +(\S+)", logs[0]),
-        }
+    (folder / "ptxas.log").write_bytes(b"")
+    nodes, deadline = [], time.monotonic() + LIMIT_S
+    try:
+        nodes += (start_node(node, mode, folder, port, options) for node in range(options.nodes))
+        while None in (codes := [node.poll() for node in nodes]) and not any(codes) and time.monotonic() < deadline:
+            time.sleep(0.2)
+    finally:
+        for node in nodes:
+            with contextlib.suppress(ProcessLookupError):
+                node.send_signal(signal.SIGTERM)  # torchrun then ends its rank.
+        for node in nodes:
+            node.wait()
+    logs = [(folder / f"log{node}").read_text(errors="replace") for node in range(options.nodes)]
+    if options.verbose or set(codes) != {0}:
+        print(*logs, sep="\n", file=sys.stderr)
+    if set(codes) != {0}:
+        raise SystemExit(f"the nodes ended with {codes}")
+    return {
+        "mode": mode,
+        "compile": options.compile,
+        "wall_s": (_time_of(r"step: +1 ", logs[0]) - _time_of("Training starts", logs[0])).total_seconds(),
+        "compiles": len((folder / "ptxas.log").read_bytes()),
+        "not_shared": sorted(set(re.findall(r"(?:not shared|traces graphs again), as ([^;\n]*)", logs[0]))),
+        "losses": re.findall(r"loss: +(\S+)", logs[0]),
+    }
 
 
 def _time_of(message: str, log: str) -> datetime:
@@ -128,7 +131,7 @@ def _time_of(message: str, log: str) -> datetime:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("modes", nargs="+", choices=MODES, help="own-keys gives each rank its own graph keys")
+    parser.add_argument("modes", nargs="+", choices=MODES, help=f"each starts on new nodes; {_MODE_HELP}")
     parser.add_argument("--nodes", type=int, default=4)
     parser.add_argument("--cores", type=int, default=4, help="for each node")
     parser.add_argument("--compile", action="store_true", help="compile every block, and not only flex attention")
@@ -136,8 +139,11 @@ def main() -> None:
     options = parser.parse_args()
     if not 0 < options.nodes * options.cores <= (usable := len(os.sched_getaffinity(0))) or options.cores < 1:
         parser.error(f"--nodes {options.nodes} --cores {options.cores}: expected 1 to {usable} cores in all")
-    for mode in options.modes:
-        print(json.dumps(measure(mode, options)), flush=True)
+    with tempfile.TemporaryDirectory() as name:
+        write_corpus(folder := Path(name))
+        write_counting_ptxas(folder)
+        for mode in options.modes:
+            print(json.dumps(measure(mode, folder, options)), flush=True)
 
 
 if __name__ == "__main__":

@@ -216,7 +216,7 @@ BUNDLING = Patch(
     _SHARED_GRAPHS, Target("torch._inductor.triton_bundler:TritonBundler.put", since=(2, 7), until=NEWEST_INDUCTOR)
 )
 DONATED_BUFFERS = Patch(
-    "key that covers a backward graph's donated buffers", Target(f"{_CODECACHE}:compiled_fx_graph_hash", since=(2, 6))
+    "key apart for a backward graph under `retain_graph`", Target(f"{_CODECACHE}:compiled_fx_graph_hash", since=(2, 6))
 )
 OLDEST_EARLY_BACKWARD = (2, 11)
 _BACKWARD = "lowering of the backward graph beside the forward"

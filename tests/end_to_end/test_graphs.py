@@ -14,7 +14,7 @@ import torch.distributed as dist
 import wrapt
 
 import compile_once
-from rig import graph_programs, inductor
+from rig import graph_programs, inductor, kernels
 from rig.nccl import init_group, run_on_three_hosts
 from rig.stack import TORCH
 
@@ -35,14 +35,14 @@ GRAPHS = {
 }
 
 
-def training(backend, *, library):
+def training(backend, *, library, **settings):
     def scenario(rank):
         os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
         if backend == "gloo":
             inductor.install(rank)
             rank.gpu.computes, rank.gpu.milliseconds = True, lambda _: 1.0
         results = {}
-        with compile_once.activate(disable=not library, cache_dir=rank.run / f"cache{rank.node}") as job:
+        with compile_once.activate(disable=not library, cache_dir=rank.run / f"cache{rank.node}", **settings) as job:
             if not library:
                 os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(rank.run / f"cache{rank.node}")
             init_group(rank, backend, 300)
@@ -54,7 +54,9 @@ def training(backend, *, library):
                 results[program.__name__] = [each.tolist() for each in program()], len(lowered)
                 print(program.__name__, lowered, time.strftime("%X"), flush=True)
                 rank.meet(program.__name__)
-            assert not job.report().total.fallbacks
+            total = job.report().total
+            assert not total.fallbacks and not total.not_shared
+            assert not total.differences and bool(total.verified) == job.settings.verify
         return results, torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
 
     return scenario
@@ -81,6 +83,65 @@ def test_each_graph_is_lowered_once_and_gradients_equal_stocks(cluster, backend)
     lowered[varies] = GRAPHS[varies]
     assert lowered == GRAPHS
     assert all(on_stock[name] > count for name, count in GRAPHS.items())
+
+
+@pytest.mark.gpu
+def test_from_an_archive_nothing_is_lowered_and_verify_finds_no_difference(cluster):
+    jobs = [
+        training("nccl", library=True, archive=cluster.folder / "archive", verify=on) for on in (False, False, True)
+    ]
+    cold, warm, verified = (run_on_three_hosts(cluster, job, timeout_s=300) for job in jobs)
+    gradients = lambda outcome: [{name: found[0] for name, found in results.items()} for results, _ in outcome]
+    assert gradients(cold) == gradients(warm) == gradients(verified)
+    assert not [name for results, _ in warm for name, (_, lowered) in results.items() if lowered]
+    assert not warm.compiles and not cold.warnings + warm.warnings + verified.warnings
+
+
+@pytest.mark.gpu
+def test_hugging_faces_trainer_flex_attention_and_users_kernels_are_plain_and_verify(cluster):
+    def scenario(rank, verify):
+        from torch.nn.attention.flex_attention import flex_attention
+        from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments, set_seed
+
+        @torch.library.triton_op("tests::tripled", mutates_args=())
+        def tripled(x: torch.Tensor) -> torch.Tensor:
+            torch.library.wrap_triton(kernels.scale)[(1,)](y := x.clone(), 32, TAG=1, BLOCK=32)
+            return y
+
+        def with_kernels(x):
+            tuned[(1,)](y := x + 1, 32, TAG=0)
+            return tripled(y)
+
+        rank.export_variables()
+        os.environ["LOCAL_RANK"] = "0"
+        with compile_once.activate(
+            cache_dir=rank.run / str(rank.node), archive=cluster.folder / "archive", verify=verify
+        ) as job:
+            lowered, tuned = inductor.watch_lowerings(), kernels.tuned(restore_value=["x"])
+            set_seed(0)
+            config = LlamaConfig(hidden_size=256, intermediate_size=512, num_hidden_layers=1, num_attention_heads=4)
+            samples = [dict.fromkeys(("input_ids", "labels"), each) for each in torch.randint(1000, (8, 64))]
+            options = {"torch_compile": True, "bf16": True, "ddp_backend": "gloo", "per_device_train_batch_size": 2}
+            arguments = TrainingArguments(str(rank.run), report_to=[], save_strategy="no", max_steps=2, **options)
+            loss = Trainer(LlamaForCausalLM(config), arguments, train_dataset=samples).train()[1]
+            heads = torch.ones(1, 2, 128, 16, device="cuda", requires_grad=True)
+            torch.compile(flex_attention)(heads, heads * 2, heads * 3).sum().backward()
+            assert torch.compile(with_kernels)(torch.ones(32, device="cuda")).tolist() == [12] * 32
+            rank.meet("done")
+            return loss, len(lowered), job.report().ranks[rank.index]
+
+    cold, warm, verified = outcomes = [
+        cluster.run(
+            lambda rank, on=on: scenario(rank, on), ranks=2, nodes=2, stand_in=False, env={"HF_HUB_OFFLINE": "1"}
+        )
+        for on in (False, False, True)
+    ]
+    graphs = verified[0][1]
+    assert graphs <= cold[0][1] + cold[1][1] <= graphs + 1  # An early backward's key may be guessed wrong.
+    assert warm[0][1] == warm[1][1] == 0 and verified[0][2].verified > graphs
+    for outcome in outcomes:
+        assert outcome[0][0] == cold[0][0] and not outcome.warnings
+        assert not [figures.not_shared for *_, figures in outcome if figures.not_shared or figures.not_archived]
 
 
 @pytest.mark.gpu

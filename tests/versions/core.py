@@ -39,6 +39,24 @@ _BY_FILE = {
         "test_a_waiting_rank_lowers_the_backward_while_the_forward_is_lowered_and_guesses_its_padding",
         "test_a_warm_node_serves_a_cold_one_and_a_deleted_folder_is_a_cold_start",
     ],
+    "core/compilers/inductor/graphs/test_names.py": [
+        "test_a_rank_that_differs_lowers_its_own_graph_and_one_that_does_not_receives_it[2]"
+    ],
+    "core/compilers/inductor/graphs/test_plain.py": [
+        "test_each_rank_lowers_a_graph_that_is_not_plain_and_says_why",
+        "test_ordinary_graphs_are_lowered_once[True]",
+        "test_all_that_torch_itself_sets_and_registers_is_plain",
+    ],
+    "core/archive/test_graphs.py": [
+        "test_another_script_on_more_ranks_and_new_nodes_traces_lowers_compiles_and_tunes_nothing",
+        "test_an_edited_backward_runs_as_edited_and_one_that_is_not_is_not_traced_again",
+        "test_a_later_job_may_retain_a_graph_that_the_first_did_not",
+        "test_no_variables_value_is_in_the_archive",
+    ],
+    "core/compilers/test_verify.py": [
+        "test_every_rank_compiles_every_kernel_and_a_healthy_job_has_no_difference",
+        "test_every_rank_lowers_every_graph_and_a_healthy_job_has_no_difference",
+    ],
     "core/compilers/inductor/test_async_compile.py": [],
     "core/compilers/autotune/test_stored_winners.py": [
         "test_a_stored_winner_that_no_longer_fits_is_replaced_by_an_agreed_one"

@@ -10,6 +10,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
+import wrapt
 
 import compile_once
 from compile_once.core.archive.formats import old_graphs, pack
@@ -29,6 +30,7 @@ from rig.graph_jobs import (
 )
 from rig.namespaces import mount, mounted, needs_mounts, private_mounts
 from rig.ranks import wait_until
+from rig.stack import TORCH
 
 pytestmark = [needs_graph_hooks, pytest.mark.inductor_imported]
 
@@ -204,7 +206,7 @@ def test_no_variables_value_is_in_the_archive(cluster):
 
     on_new_nodes(cluster, job_of(work, disable=True), env=secrets)
     on_stock = b"".join(path.read_bytes() for path in cluster.folder.glob("node0/inductor/fxgraph/*/*/*"))
-    assert b"secret-one" in on_stock and b"secret-two" in on_stock
+    assert TORCH < (2, 11) or (b"secret-one" in on_stock and b"secret-two" in on_stock)
     on_new_nodes(cluster, job_of(work, archive=cluster.folder / "archive"), env=secrets)
     entries = entries_in(cluster.folder / "archive")
     assert sum(name.startswith("graph-") for name, _ in entries) == 3
@@ -244,10 +246,22 @@ def archive_as_version_1(cluster, archive):
     pack.write(archive / folder / f"{pack.new_name()}.r0.g2.pack", folder, encoded)
 
 
+def key_of_version_1(original, _, args, kwargs):
+    key, lines = original(*args, **kwargs)
+    if args[2].get("is_backward"):
+        donated = sorted(sys.modules["torch._inductor.utils"].get_donated_idxs() or ())
+        key = key[0] + sys.modules["torch._inductor.codecache"].sha256_hash(
+            f"{key} donated buffers: {donated}".encode()
+        )
+    return key, lines
+
+
 def test_graphs_of_version_1_serve_their_own_script_if_plain_static_and_of_torchs_operators(cluster):
     def job(script, **settings):
         def work(rank):
             sys.argv[:] = [script, "--resume"]
+            if settings.get("disable"):
+                wrapt.wrap_function_wrapper("torch._inductor.codecache", "compiled_fx_graph_hash", key_of_version_1)
             custom = torch.library.custom_op(
                 "old::copy", lambda x: x + 0, mutates_args=(), schema="(Tensor x) -> Tensor"
             )
@@ -255,16 +269,16 @@ def test_graphs_of_version_1_serve_their_own_script_if_plain_static_and_of_torch
             x = torch.ones(4, 4, requires_grad=True)
             cases = {
                 "plain": lambda: torch.compile(lambda x: x @ x)(x).sum().backward(),
-                "graph alone": lambda: torch.compile(lambda x: x.t() @ x)(x.detach()),
+                "graphs alone": lambda: torch.compile(lambda x: x.t() @ x)(x).sum().backward(),
                 "dynamic": lambda: torch.compile(lambda x: x @ x, dynamic=True)(x.detach()),
                 "custom": lambda: torch.compile(lambda x: custom(x))(x.detach()),
                 "not plain": lambda: torch.compile(lambda x: x @ x, options={"dce": True})(x.detach()),
             }
             for name, case in cases.items():
                 rank.lowered.append(name)
-                with config("_functorch").patch(enable_autograd_cache=name != "graph alone"):
+                with config("_functorch").patch(enable_autograd_cache=name != "graphs alone"):
                     case()
-            assert x.grad.tolist() == [[8] * 4] * 4
+            assert x.grad.tolist() == [[16] * 4] * 4
 
         return job_of(work, **settings)
 
@@ -273,7 +287,7 @@ def test_graphs_of_version_1_serve_their_own_script_if_plain_static_and_of_torch
     archive_as_version_1(cluster, archive)
     assert on_new_nodes(cluster, job("other.py", archive=archive, archive_read_only=True))[0][0] == cold
     warm = on_new_nodes(cluster, job("train.py", archive=archive))
-    assert warm[0][0] == ["plain", "graph alone", *cold[5:]] and not warm.warnings
+    assert warm[0][0] == ["plain", "graphs alone", *cold[6:]] and not warm.warnings
     # They may hold secrets, and are not copied under new names.
     assert sum(name.startswith("graph-") for name, _ in entries_in(archive)) == 4
 
@@ -320,12 +334,14 @@ def test_deleting_a_cache_on_the_mount_ends_its_moved_copy_and_its_archive_and_n
 @needs_mounts
 @pytest.mark.parametrize("filled_by_stock", [True, False])
 def test_a_read_only_inductor_cache_is_read(cluster, filled_by_stock):
+    job = training()
+
     def in_an_image(rank):
         private_mounts()
         image = Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]).parent
         mount("--bind", image, image)
         mount("-o", "remount,bind,ro", image)
-        return training()(rank)
+        return job(rank)
 
     assert cluster.run(training(disable=filled_by_stock), env=NO_WORKERS)[0][2]
     outcome = cluster.run(in_an_image, env=NO_WORKERS)

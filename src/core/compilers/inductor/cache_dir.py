@@ -81,12 +81,14 @@ class InductorCacheDir:
             if data is None:
                 continue
             with suppress(OSError):
-                private_dir = self._read_only / private_name((self._read_only / relative).stat().st_uid)
+                status = (self._read_only / relative).stat()
+                private_dir = self._read_only / private_name(status.st_uid)
                 is_intact = checksum_in(private_dir, relative, data)
                 if _looks_intact(Path(relative), data) if is_intact is None else is_intact:
                     if record := graph_record.read(private_dir, relative):
                         record.write(checksums.folder / private_name(), relative)
                     checksums.put(relative, data)
+                    os.utime(checksums.folder / relative, (status.st_atime, status.st_mtime))  # It is not this job's.
 
     def drop_unless_equal(self, path: str, content: str | bytes) -> bool:
         with self._faults.guard("checking generated code", AS_STOCK):

@@ -18,7 +18,7 @@ from ...utils.faults import Faults
 from ...utils.files import read_if_possible
 from ...utils.signals import raise_if_from_signal, suppress
 from .cache_dir import AS_STOCK, InductorCacheDir, codecache, folder_of_key
-from .graphs.donated_buffers import with_donated_buffers
+from .graphs.donated_buffers import key_apart_if_retained
 
 _TUNING = ".best_config"
 
@@ -33,7 +33,7 @@ class CodeCacheHooks:
         patches.apply(patch_table.FILE_WRITE, self._write)
         patches.apply(patch_table.TUNING_WRITE, self._put_tuning)
         patches.apply(patch_table.LIBRARY_BUILD, self._build_library)
-        patches.apply(patch_table.DONATED_BUFFERS, with_donated_buffers)
+        patches.apply(patch_table.DONATED_BUFFERS, key_apart_if_retained)
         patches.apply(patch_table.GRAPH_LOOKUP, self._check_graphs)
         patches.apply(patch_table.AUTOGRAD_LOOKUP, self._check_graphs)
         patches.apply(patch_table.GRAPH_LOAD, self._load_graph)

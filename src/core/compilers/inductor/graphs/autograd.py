@@ -153,14 +153,16 @@ def _find(context: CompileContext, trace: _Trace, key: str, look_up: Callable[[]
 
 
 def _candidates(context: CompileContext, trace: _Trace) -> Iterator[GraphFile]:
-    """The entries that may serve, each only once the node has its graphs."""
+    """The entries that may serve. The graphs of each are fetched first."""
     name, shared = trace.name, cache.cache_of(context)
 
-    def has_graphs(file: GraphFile) -> bool:
-        needed = [*file.record.graphs, *filter(None, [file.entry])] if file.record else []
-        return all(shared.get(cache.entry_key(entry, _LABEL)) for entry in needed)
+    def fetch_graphs(file: GraphFile) -> bool:
+        entries = [file.entry, *file.record.graphs] if file.record and file.entry else []
+        return all(shared.get(cache.entry_key(entry, _LABEL)) for entry in entries)
 
-    yield from filter(has_graphs, cache.files_for(context, trace.key, name))
+    for file in cache.files_for(context, trace.key, name):
+        fetch_graphs(file)  # One that is missing may still be in a read-only cache.
+        yield file
     if name is None:
         return
     while context.graph_archive and trace.variant < cache.MAX_VARIANTS:
@@ -169,7 +171,7 @@ def _candidates(context: CompileContext, trace: _Trace) -> Iterator[GraphFile]:
         if entry is None:
             break
         file = GraphFile.of_entry(key.name, entry.files)
-        if has_graphs(file):
+        if fetch_graphs(file):
             yield file
         trace.variant += 1
     if name.may_use_old:

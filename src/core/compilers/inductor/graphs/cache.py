@@ -62,11 +62,12 @@ def files_for(context: CompileContext, key: str, name: GraphName | None) -> Iter
     yield from folder.files_under(key, lambda record: record is None)
 
 
-def old_files(context: CompileContext, key: str, name: str) -> Iterator[GraphFile]:
+def old_files(context: CompileContext, key: str, name: str, old_key: str | None = None) -> Iterator[GraphFile]:
     """What this script and rank archived in version 1. It may hold variables' values, so it is not passed on."""
     if context.old_graph_archive:
         world_size = max(process_group.group_size(), launcher.expected_world_size())
-        for data in context.old_graph_archive.read_old_graphs(folder_of_key(key), context.membership.rank, world_size):
+        old_folder = folder_of_key(old_key or key)
+        for data in context.old_graph_archive.read_old_graphs(old_folder, context.membership.rank, world_size):
             folder.put(key, data, record := GraphRecord(name))
             yield GraphFile(data, record, 0.0)
 

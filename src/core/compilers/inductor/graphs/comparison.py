@@ -13,7 +13,7 @@ _BENCHMARK_STUB = re.compile(r"^def (get_args|benchmark_compiled_module)\(", re.
 def of_graph(graph: Any, *, same_sizes: bool) -> dict[str, list[str]]:
     """Inductor's choices follow the exact dynamic sizes. If those differ, only what precedes them can be compared."""
     if not same_sizes:
-        return {"graph": _lines(graph.inductor_post_grad_graph_str)}
+        return {"graph": _lines(getattr(graph, "inductor_post_grad_graph_str", None))}  # torch 2.7 keeps none.
     code = graph.source_code
     stub = _BENCHMARK_STUB.search(code, max(0, code.rfind("def call(")))
     constants = {name: value for name, value in (graph.constants or {}).items() if not value.is_meta}

@@ -20,7 +20,8 @@ class GraphContents:
     def __init__(self, module: Any, result: str) -> None:
         self.modules = [each for each in module.modules() if isinstance(each, torch.fx.GraphModule)]
         self.lines: list[str] = []
-        self.operators: set[Any] = set()  # Also those that were decomposed.
+        self.operators: set[str] = set()  # Also those that were decomposed.
+        self.custom_operators: set[str] = set()
         self.devices: set[str] = set()
         self.computes_on_cpu = False
         self.objects: list[Any] = []  # Results of other kinds than plain tensors and numbers.
@@ -28,9 +29,6 @@ class GraphContents:
         self._symbols: dict[Any, Any] = {}  # Each with its `ShapeEnv`.
         for node in (node for each in self.modules for node in each.graph.nodes):
             self._add(node, result)
-
-    def custom_operators(self) -> set[str]:
-        return {str(operator) for operator in self.operators if origin.is_custom_operator(operator)}
 
     def is_static(self) -> bool:
         return not self._symbols
@@ -52,18 +50,24 @@ class GraphContents:
         called: list[Any] = [
             each for each in (node.target, *node.args[:2]) if isinstance(each, torch._ops.OperatorBase)
         ]
-        for operator in called:
-            if operator not in self.operators and hasattr(operator, "_schema"):
-                self.lines.append(f"{operator._schema} {sorted(map(str, operator.tags))}")
-        self.operators.update(called)
-        if "original_aten" in node.meta:
-            self.operators.add(node.meta["original_aten"])
+        for operator in filter(None, [*called, node.meta.get("original_aten")]):
+            self._add_operator(operator)
         # Inductor assumes that a custom operator's result is aligned as its fake's is.
         with_offset = any(map(origin.is_custom_operator, called))
         self.lines.append(self._text(node.meta.get(result), with_offset))
         self.lines += [f"{name}: {self._text(node.meta[name])}" for name in _NOTES if name in node.meta]
         if "kernel_idx" in node.kwargs:
             self.lines.append(_tuner_options(node.kwargs["kernel_idx"]))
+
+    def _add_operator(self, operator: Any) -> None:
+        """By name, since a node's `meta` may hold a copy."""
+        if str(operator) in self.operators:
+            return
+        self.operators.add(str(operator))
+        if hasattr(operator, "_schema"):
+            self.lines.append(f"{operator._schema} {sorted(map(str, operator.tags))}")
+        if origin.is_custom_operator(operator):
+            self.custom_operators.add(str(operator))
 
     def _text(self, value: Any, with_offset: bool = False) -> str:
         if isinstance(value, torch.Tensor):

@@ -1,4 +1,4 @@
-"""Adds to torch's key for a backward graph which saved tensors it may overwrite. Under `retain_graph` it may none."""
+"""A backward graph may overwrite the saved tensors that were donated to it. torch's keys leave out which those are."""
 
 import sys
 from collections.abc import Callable
@@ -7,13 +7,32 @@ from typing import Any
 from ..cache_dir import codecache
 
 
-def with_donated_buffers(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """The key changes even if there are none, since a graph under torch's own key may have any."""
+def indices() -> list[int]:
+    return sorted(sys.modules["torch._inductor.utils"].get_donated_idxs() or ())
+
+
+def key_apart_if_retained(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Under `retain_graph`, a graph that stock cached under torch's own key would give wrong gradients."""
     key, lines = original(*args, **kwargs)
-    if not (args[2] if len(args) > 2 else kwargs["fx_kwargs"]).get("is_backward"):
-        return key, lines
-    line = f"donated buffers: {sorted(sys.modules['torch._inductor.utils'].get_donated_idxs() or ())}"
-    return key[0] + codecache().sha256_hash(f"{key} {line}".encode()), [*lines, line]
+    is_backward = (args[2] if len(args) > 2 else kwargs["fx_kwargs"]).get("is_backward")
+    if is_backward and _is_donation_off():
+        return _with_indices(key), [*lines, "no buffers are donated"]
+    return key, lines
+
+
+def key_in_version_1(key: str) -> str:
+    """There every backward graph had a key apart."""
+    return key if _is_donation_off() else _with_indices(key)
+
+
+def _is_donation_off() -> bool:
+    is_retained = sys.modules["torch"]._C._autograd._get_current_graph_task_keep_graph()
+    is_in_backward = sys.modules["torch"]._C._current_graph_task_id() != -1
+    return (is_in_backward and is_retained) or not sys.modules["torch._functorch.config"].donated_buffer
+
+
+def _with_indices(key: str) -> str:
+    return key[0] + str(codecache().sha256_hash(f"{key} donated buffers: {indices()}".encode()))
 
 
 def allow_retain_graph(entry: Any) -> None:

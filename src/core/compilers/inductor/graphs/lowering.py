@@ -21,7 +21,7 @@ from .. import compile_tasks
 from ..pending_work import is_gpu_idle
 from ..sources import identity_of
 from ..watchdog import Watchdog
-from . import backward, cache, comparison, demand, folder
+from . import backward, cache, comparison, demand, donated_buffers, folder
 from . import name as names
 from .cache import Found
 from .folder import GraphFile
@@ -103,8 +103,7 @@ class Lowering:
             return None, {}
         if found := self._load(cache.files_for(self.context, self.key, self.name), look_up):
             return found
-        old = cache.old_files(self.context, self.key, str(self.name)) if self.name and self.name.may_use_old else ()
-        if found := self._load(old, look_up):
+        if found := self._load(self._old_files(), look_up):
             return found
         remote = self._look_up_remote(look_up)
         if remote[0] is not None or not self.name:
@@ -200,6 +199,12 @@ class Lowering:
             return None
         self.entry = loaded[1].entry
         return loaded[0]
+
+    def _old_files(self) -> Iterable[GraphFile]:
+        if not (self.key and self.name and self.name.may_use_old):
+            return ()
+        old_key = donated_buffers.key_in_version_1(self.key) if self.options.get("is_backward") else self.key
+        return cache.old_files(self.context, self.key, str(self.name), old_key)
 
     def _load_entry(self, key: EntryKey, entry: Entry, look_up: LookUp) -> Found | None:
         return self._load([GraphFile.of_entry(key.name, entry.files)], look_up)

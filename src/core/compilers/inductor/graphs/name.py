@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.backends.opt_einsum
 
 from .... import patch_table
 from ....distributed import process_group
@@ -16,6 +17,7 @@ from ....shared_cache import GRAPH
 from ....utils.files import digest_of, read_if_possible
 from ... import device
 from ...autotune.conditions import of_environment
+from . import donated_buffers
 from .contents import GraphContents
 from .plain import NotPlain, origin, registrations, settings
 from .plain.python_code import PythonCode
@@ -63,8 +65,9 @@ def of_graph(key: str, graph: Any, options: Mapping[str, Any]) -> GraphName:
             raise NotPlain(f"{each} is not torch's")
     python = PythonCode()
     _add_registrations(python, foreign)
-    operators = frozenset(contents.custom_operators())
-    digest = _digest([*_common_parts(contents, decompositions), python.digest()])
+    operators = frozenset(contents.custom_operators)
+    donated = donated_buffers.indices() if options.get("is_backward") else None
+    digest = _digest([*_common_parts(contents, decompositions), python.digest(), donated])
     return GraphName(key, digest, contents.sizes(), operators, may_use_old=contents.is_static() and not operators)
 
 
@@ -82,6 +85,9 @@ def of_trace(key: str, graph: Any, inputs: Sequence[Any], backend: Mapping[str, 
         _add_registrations(python, foreign)
         for value, what in _traced_code(contents, inputs):
             python.add(value, what)
+        for operator, function in decompositions.items() if python.operators else ():
+            if str(operator) in python.operators:
+                python.add(function, f"the decomposition of {operator}")
     parts = [*_common_parts(contents, decompositions), python.digest(), list(map(str, foreign)), _tracing_state()]
     if python.is_distributed:  # Tracing puts in the rank's shard, and the names of its groups.
         parts.append(process_group.layout())
@@ -100,7 +106,7 @@ def _add_registrations(python: PythonCode, foreign: Sequence[registrations.Regis
 def _traced_code(contents: GraphContents, inputs: Sequence[Any]) -> Iterator[tuple[Any, str]]:
     """Everything whose code or values tracing may use, each with words for a message."""
     for module in contents.modules:
-        yield module.meta.get("_checkpoint_context_fn"), "a checkpoint's context_fn"
+        yield (module.meta or {}).get("_checkpoint_context_fn"), "a checkpoint's context_fn"
         lifted = {name for name, _ in (*module.named_parameters(), *module.named_buffers())}
         for node in module.graph.nodes:
             arguments = torch.utils._pytree.tree_leaves((node.args, node.kwargs))

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import torch
 
-from rig.graph_jobs import NO_WORKERS, check_output, config, in_turn, job_of, needs_graph_hooks
+from rig.graph_jobs import NO_WORKERS, check_gradients, check_output, config, in_turn, job_of, needs_graph_hooks
 
 pytestmark = [needs_graph_hooks, pytest.mark.inductor_imported]
 
@@ -120,9 +120,11 @@ def test_a_node_serves_other_sizes_from_an_earlier_jobs_graph_as_stock_does(clus
 
 
 @pytest.mark.any_stack
-def test_torchs_key_is_unchanged_so_stock_uses_the_librarys_graph(cluster):
-    work = lambda _: check(lambda x: x @ x)
-    assert [cluster.run(job_of(work, disable=stock), env=NO_WORKERS)[0][0] for stock in (False, True)] == [
-        ["forward"],
-        [],
-    ]
+@pytest.mark.parametrize("stock_is_first", [False, True])
+def test_torchs_key_is_unchanged_so_stock_and_the_library_use_each_others_graphs(cluster, stock_is_first):
+    def work(rank):
+        config("_functorch").enable_autograd_cache = False
+        check_gradients(lambda x, a, b: (x @ a @ b).trace())
+
+    jobs = [job_of(work, disable=on_stock) for on_stock in (stock_is_first, not stock_is_first)]
+    assert [cluster.run(job, env=NO_WORKERS)[0][0] for job in jobs] == [["forward", "backward"], []]

@@ -223,7 +223,8 @@ def test_all_that_torch_itself_sets_and_registers_is_plain(cluster):
         with config().patch(pattern_matcher=True):
             check_gradients()
         assert not registrations.foreign(inductor("decomposition").select_decomp_table())
-        assert {name.partition("::")[0] for name in torch._C._dispatch_get_all_op_names()} <= origin.TORCH_NAMESPACES
+        namespaces = {name.partition("::")[0] for name in torch._C._dispatch_get_all_op_names()}
+        assert namespaces - origin.TORCH_NAMESPACES <= {"torchvision", "image"}  # Composer imports these.
         changed = {name for module in settings.SAFE for name in settings.changed(module)}
         assert changed <= {"cpu_backend", "pattern_matcher", "cpp.vec_isa_ok", "compile_threads"}
         known = lambda module: getattr(sys.modules.get(module), "_config", ())

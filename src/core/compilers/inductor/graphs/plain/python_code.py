@@ -268,7 +268,8 @@ def _has_only_attributes(value: Any) -> bool:
 
 
 def _has_other_kernels(operator: Any, definition: Any) -> bool:
+    """A fake, which torch 2.7 registers through a library of its own, comes before any kernel for `Meta`."""
     prefix = operator.name().replace("::", "/") + "/"
-    registered = {key for key in torch.library._impls if key.startswith(prefix)}
+    registered = {key for key in torch.library._impls if key.startswith(prefix) and key != f"{prefix}Meta"}
     is_overridden = "(inactive)" in torch._C._dispatch_dump(operator.name())
     return is_overridden or not registered <= definition._lib._op_impls

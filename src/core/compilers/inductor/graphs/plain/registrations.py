@@ -25,9 +25,9 @@ class Registration:
     def __str__(self) -> str:
         return f"a {self.kind} for {self.operator}"
 
-    def applies_to(self, graphs: Collection[Any], operators: Collection[Any]) -> bool:
+    def applies_to(self, graphs: Collection[Any], operators: Collection[str]) -> bool:
         if self.pattern is None:
-            return self.operator in operators
+            return str(self.operator) in operators
         nodes = (node for graph in graphs for node in graph.nodes if node.target == self.operator)
         return any(self.pattern.match(node) for node in nodes)
 
@@ -82,7 +82,7 @@ def check_back_ends(devices: Collection[str]) -> None:
 
 def _is_foreign(kind: str, operator: Any, function: Any) -> bool:
     # A custom operator's lowering may be put together from torch's own functions.
-    is_custom = kind in ("lowering", "decomposition") and not _is_fallback(function) and _is_custom(operator)
+    is_custom = kind == "lowering" and not _is_fallback(function) and _is_custom(operator)
     return is_custom or _has_foreign_code(function)
 
 
