@@ -6,6 +6,7 @@ from .archive.writer import ArchiveWriter
 from .cache.eviction import BackgroundEvictor, InductorDir, TritonDir
 from .cache.placement import Placement, private_name
 from .compilers.context import CompileContext
+from .compilers.inductor.graphs import best_configs
 from .exchange.membership import Membership
 from .settings import Settings
 from .utils.faults import Faults
@@ -23,7 +24,7 @@ class BackgroundTasks:
         membership: Membership,
         faults: Faults,
     ) -> None:
-        self._faults = faults
+        self._context, self._faults = context, faults
         cache_dirs = [
             TritonDir(found.folder) if compiler == "Triton" else InductorDir(found.folder / private_name())
             for compiler, found in placements.items()
@@ -43,7 +44,8 @@ class BackgroundTasks:
             self._evictor.evict_if_needed()
 
     def start_archiving(self) -> None:
-        if self._writer:
+        if self._writer and self._context:
+            best_configs.publish_finished(self._context)
             self._writer.request_flush()
 
     def finish_archiving(self) -> None:

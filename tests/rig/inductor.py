@@ -21,6 +21,8 @@ def install(rank):
 
     def on_import(heuristics):
         heuristics.CachingAutotuner.bench = time
+        if resolve := getattr(heuristics, "_resolve_load_device", None):  # It asks CUDA where to put a bundle's cubins.
+            heuristics._resolve_load_device = lambda index, kind: resolve(0 if kind == "cuda" else index, kind)
         _retarget()
 
     import torch._inductor.config

@@ -5,6 +5,7 @@ the first one's archive. Nothing is stood in for: on the CPU, Inductor's C++ is 
 """
 
 import contextlib
+import difflib
 import functools
 import io
 import os
@@ -24,6 +25,7 @@ from .programs import Program
 
 ENV = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "COMPILE_ONCE_STRICT": "0"}
 _SECONDS_PER_PROGRAM = 120
+_SHOWN_LINES = 16
 
 
 @dataclass
@@ -94,14 +96,19 @@ def _run_programs(programs, variant_of, device, settings, rank):
                 results = program.run(variant, device)
             except Exception as error:
                 results = type(error).__name__
-            runs.append(Run(variant, program.body_name(), results, list(map(_without_stub, code)), len(lowered)))
+            texts = sorted(
+                map(_comparable, code)
+            )  # A cached backward is loaded with its forward, and not when it runs.
+            runs.append(Run(variant, program.body_name(), results, texts, len(lowered)))
             rank.signal(f"ran-{program.seed}")
             if not settings.get("disable"):
                 rank.meet(program.seed)
         return runs, job.report().ranks.get(rank.index)
 
 
-def _without_stub(code):
+def _comparable(code):
+    """Comments hold addresses. Stock takes `backend_hash` before it switches to torch's `ptxas`, and we after."""
+    code = re.sub(r"  # .*|'backend_hash': '\w+'", "", code)
     return re.split(r"(?m)^def (?:get_args|benchmark_compiled_module)\(", code)[0]
 
 
@@ -111,7 +118,8 @@ def _difference(run, expected, device):
         return None if is_same else f"{run.results!r:.60} in place of {expected.results!r:.60}"
     if run.code != expected.code:
         lines = ("\n".join(each.code).splitlines() for each in (run, expected))
-        return f"other code: {next((pair for pair in zip(*lines, strict=False) if pair[0] != pair[1]), 'its length')}"
+        changes = list(difflib.unified_diff(*lines, "ours", "stock", n=0, lineterm=""))
+        return "\n  ".join(["other code:", *changes[:_SHOWN_LINES]])
     tolerance = 0 if device == "cpu" else 1e-3  # On a GPU each job times its own winners.
     try:
         torch.testing.assert_close(run.results, expected.results, rtol=tolerance, atol=tolerance, equal_nan=True)

@@ -6,6 +6,7 @@ Its body is an operator of `torch.testing`'s `op_db` or a module of its `module_
 import contextlib
 import itertools
 import random
+import re
 from unittest import mock
 
 import torch
@@ -54,7 +55,7 @@ class Program:
 
         def function(inputs, rows, tokens):
             mixed = rows.sin() * scale + torch.tensor(offset, device=device)[:, None]
-            return body(*inputs[0], **inputs[1]), custom(mixed).cos() * tokens.mean()
+            return body(*inputs[0], **inputs[1]), custom(mixed).cos() * tokens.amax()
 
         with self._changed_inductor(differs, custom), torch.set_grad_enabled(self._trains):
             self._reseed()
@@ -76,7 +77,7 @@ class Program:
         from torch.testing._internal.common_modules import module_db
 
         # The results of these are whatever the memory held.
-        defined = [op for op in op_db if not op.has_nondeterministic_output and "empty" not in op.name]
+        defined = [op for op in op_db if not re.search("empty|resize|attention_forward", op.name)]
         choices = module_db if self._is_module else [op for op in defined if torch.float32 in op.dtypes]
         return choices[int(self._body * len(choices))]
 

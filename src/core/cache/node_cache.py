@@ -26,6 +26,7 @@ from .usage import Usage, on_disk
 
 WRITE_LOCK_S = 10.0
 _POLL_S = 0.01
+_WRITE_POLL_S = 0.001  # A write takes about this long, and the ranks of a node come to each one together.
 _AFTER_A_TIMEOUT_S = 0.5  # The limit on later waits, since a frozen process may hold many locks.
 
 
@@ -111,23 +112,23 @@ class NodeCache:
 
     def write_lock(self, name: str) -> contextlib.AbstractContextManager[bool]:
         """Held while an entry is fetched or installed, so that a node does either once."""
-        return self._lock(f"{name}.write", WRITE_LOCK_S)
+        return self._lock(f"{name}.write", WRITE_LOCK_S, _WRITE_POLL_S)
 
     def try_write_lock(self, name: str) -> contextlib.AbstractContextManager[bool]:
         """Yields `False` at once if another process has the lock."""
-        return self._lock(f"{name}.write", 0)
+        return self._lock(f"{name}.write", 0, _WRITE_POLL_S)
 
     def build_lock(self, name: str, timeout_s: float) -> contextlib.AbstractContextManager[bool]:
         """Held while an entry is built. Yields `False` if another process still held it at the deadline."""
-        return self._lock(f"{name}.build", timeout_s)
+        return self._lock(f"{name}.build", timeout_s, _POLL_S)
 
     @contextlib.contextmanager
-    def _lock(self, name: str, timeout_s: float) -> Iterator[bool]:
+    def _lock(self, name: str, timeout_s: float, poll_s: float) -> Iterator[bool]:
         lock = filelock.FileLock(self.root / ".locks" / name, thread_local=False)
         in_time = True
         try:
             try:
-                lock.acquire(timeout=min(timeout_s, self._max_wait_s), poll_interval=_POLL_S)
+                lock.acquire(timeout=min(timeout_s, self._max_wait_s), poll_interval=poll_s)
             except filelock.Timeout:
                 in_time = False
                 if timeout_s:

@@ -13,10 +13,12 @@ from collections.abc import Callable
 from types import CodeType, FrameType, TracebackType
 from typing import Any
 
+_SIGNALS = signal.valid_signals()
+
 
 def is_from_signal(error: BaseException | None) -> bool:
     """Also true for an error that wraps such an exception, as Triton's front end does."""
-    handlers = {_code_of(handler) for number in signal.valid_signals() if callable(handler := signal.getsignal(number))}
+    handlers = {_code_of(handler) for number in _SIGNALS if callable(handler := signal.getsignal(number))}
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))

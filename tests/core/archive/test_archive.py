@@ -76,7 +76,7 @@ def test_the_archive_defaults_to_where_the_cache_was_and_can_be_turned_off(clust
         return run
 
     cluster.run(scenario(archive="off"))
-    assert not (cluster.folder / "home").exists()
+    assert {path.name for path in (cluster.folder / "home").rglob("*") if path.is_file()} == {"created"}
     # The node is warm by now. What a job uses is archived, whoever built it.
     outcome = cluster.run(scenario(archive=None))
     private = cluster.folder / f"home/.triton/cache/compile-once-{os.getuid()}"

@@ -15,6 +15,7 @@ import wrapt
 import compile_once
 from compile_once.core.archive.formats import old_graphs, pack
 from compile_once.core.cache import entry
+from compile_once.core.errors import DamagedEntryError
 from compile_once.core.utils.files import digest_of
 from rig import inductor, servers
 from rig.graph_jobs import (
@@ -25,10 +26,12 @@ from rig.graph_jobs import (
     counters,
     in_turn,
     job_of,
+    needs_early_backward,
     needs_graph_hooks,
     on_new_nodes,
 )
 from rig.namespaces import mount, mounted, needs_mounts, private_mounts
+from rig.programs import SAMPLES
 from rig.ranks import wait_until
 from rig.stack import TORCH
 
@@ -72,6 +75,38 @@ def test_another_script_on_more_ranks_and_new_nodes_traces_lowers_compiles_and_t
     assert [value[:3] for value in second] == [((1, 2), 0, 0)] * 3
     assert second[0][3] == second[2][3] == first[0][3]
     assert packs_in(archive) == written
+
+
+@pytest.mark.any_stack
+def test_a_later_job_loads_only_the_winners_of_a_graphs_kernels(cluster):
+    def scenario(rank):
+        winners = training(archive=cluster.folder / "archive")(rank)[3]
+        return winners, len(rank.gpu.loaded)
+
+    (winners, loaded), (later_winners, later_loaded) = (on_new_nodes(cluster, scenario)[0] for _ in range(2))
+    assert later_winners == winners and later_loaded == len(winners) < loaded
+
+
+@pytest.mark.any_stack
+def test_the_sample_of_a_graphs_configs_opens_and_a_path_outside_inductors_folder_is_refused():
+    from compile_once.core.compilers.inductor.graphs import best_configs
+
+    data = (SAMPLES / "best-configs-v1.json").read_bytes()
+    ((path, text),) = best_configs.parse(data).items()
+    assert "num_warps" in json.loads(text)
+    with pytest.raises(DamagedEntryError):
+        best_configs.parse(data.replace(path.encode(), f"../{path}".encode()))
+
+
+@needs_early_backward
+def test_no_backward_is_lowered_early_while_the_archive_has_the_forward(cluster):
+    def work(rank):
+        config().max_autotune = True  # The second rank to come then begins with the backward.
+        torch.compile(lambda x: x.sin().cos())(torch.ones(8, requires_grad=True))
+
+    job = job_of(work, archive=cluster.folder / "archive")
+    assert on_new_nodes(cluster, job)[0][0] == ["forward"]
+    assert [lowered for lowered, _ in on_new_nodes(cluster, job, ranks=2)] == [[], []]
 
 
 @pytest.mark.any_stack

@@ -1,5 +1,7 @@
 """With `verify=True` each rank builds and runs its own kernels and graphs, and compares them with the job's."""
 
+import runpy
+
 import pytest
 import torch
 
@@ -15,6 +17,15 @@ from rig.graph_jobs import (
     on_new_nodes,
 )
 from rig.stack import needs_triton_3
+
+WITH_ASSERTION = """
+import triton
+import triton.language as tl
+
+@triton.jit
+def checked(x):
+    tl.device_assert(tl.load(x) > 0, "it is positive")
+"""
 
 
 def launching(change=lambda rank: None, **settings):
@@ -54,6 +65,20 @@ def test_every_rank_compiles_every_kernel_and_a_healthy_job_has_no_difference(cl
         assert len({winner for winner, _ in outcome}) == 1 and not outcome.warnings
         assert sum(figures.verified for _, figures in outcome) == verified
         assert "verified, with no mismatch" in outcome.log
+
+
+@needs_triton_3
+def test_the_path_in_a_device_assertion_is_no_difference(cluster):
+    def scenario(rank):
+        (path := rank.run / f"copy{rank.index}.py").write_text(WITH_ASSERTION)
+        with compile_once.activate(verify=True) as job:
+            rank.init_group()
+            runpy.run_path(str(path))["checked"][(1,)](torch.ones(1), debug=True)
+            rank.meet("done")
+            return job.report().total.verified
+
+    outcome = cluster.run(scenario, ranks=2, nodes=2)
+    assert not outcome.warnings and max(outcome) == 1
 
 
 @needs_triton_3

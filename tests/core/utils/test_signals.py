@@ -121,7 +121,7 @@ def test_it_passes_a_neighbours_lock_the_archive_a_probe_and_a_timing(cluster):
             passed.append(stopped_in("stuck", lambda: kernels.launch_tuned(kernels.tuned()), RuntimeError))
         storage._FileStorage.list = stuck
         with compile_once.activate(strict=False, archive=rank.folder / "archive", archive_timeout_s=5):
-            passed.append(stopped_in("_find", lambda: kernels.launch(9), TimeoutError))
+            passed.append(stopped_in("_guarded", lambda: kernels.launch(9), TimeoutError))
         return passed
 
     assert cluster.run(scenario, timeout_s=100)[0] == [True] * 4

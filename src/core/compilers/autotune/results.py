@@ -162,6 +162,9 @@ def agree(
             if claims and result.is_reusable:
                 files[_STORE_AS] = stored.name.encode()
             outcome = build.publish(files)
+        is_archived = context.archive and not context.settings.archive_read_only
+        if is_archived and context.membership.rank and _STORE_AS in outcome.files:
+            context.cache.publish(stored, _as_stored(outcome.files))  # Rank 0 may never need it, and must archive it.
     assert not isinstance(outcome, Build)
     return _accept(context, tuning, outcome.files) if claims else AutotuneResult.read(outcome.files, tuning.candidates)
 
@@ -187,9 +190,13 @@ def _accept(context: CompileContext, tuning: Tuning, files: Files) -> AutotuneRe
         return result if result is ON_EVERY_RANK else replace(result, is_reusable=False)
     entry_key = replace(tuning.stored_key(), name=files[_STORE_AS].decode())
     with context.faults.guard("storing a winner", "a later job tunes again"):
-        entry = context.cache.replace(entry_key, {name: data for name, data in files.items() if name != _STORE_AS})
+        entry = context.cache.replace(entry_key, _as_stored(files))
         return replace(result, is_new=context.cache.is_from_this_job(entry))
     return result
+
+
+def _as_stored(files: Files) -> Files:
+    return {name: data for name, data in files.items() if name != _STORE_AS}
 
 
 def _synchronize() -> None:

@@ -6,6 +6,7 @@ the graph's metadata with whichever binary is on disk.
 
 import contextlib
 import dataclasses
+import random
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -83,7 +84,8 @@ def _read_and_emit(original: Callable[[Any], Any], bundle: Any) -> Any:
 def _add_to_cache(context: CompileContext, kernels: list[Any]) -> set[str]:
     """Returns the keys of the kernels that are now on this node exactly as they are in the bundle."""
     matching = set()
-    for kernel in kernels:
+    # The ranks of a node get here together. In different orders, they do not wait for each other's writes.
+    for kernel in random.Random().sample(kernels, len(kernels)):
         if not (files := _verified_files(context, kernel)):
             continue
         key = EntryKey(kernel.kernel_hash, "a kernel of a cached graph", EntryKind.KERNEL)

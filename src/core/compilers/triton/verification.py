@@ -14,7 +14,8 @@ _TEXT_STAGES = ("glir", "ttir", "ttgir", "ptx", "amdgcn")
 _LAUNCH_FACTS = ("name", "shared", "num_warps", "num_ctas", "cluster_dims", "global_scratch_size", "tmem_size")
 # Source locations, which can hold others, and comments.
 _MLIR_LOCATION = re.compile(r' loc\((?:[^()"]|"[^"]*"|\((?:[^()"]|"[^"]*"|\([^()]*\))*\))*\)|^#loc.*')
-_ASSEMBLY_NOTE = re.compile(r"\s*(//|; ).*|^\s*\.(loc|file)\s.*")
+# A device assertion holds its file's path too, as a list of bytes.
+_ASSEMBLY_NOTE = re.compile(r"\s*(//|; ).*|^\s*\.(loc|file)\s.*|^\.global .* assertFile_\d+\[.*")
 _DEBUG_SECTIONS = re.compile(r"^\s*\.section\s+\.debug_.*", re.MULTILINE | re.DOTALL)
 _ELF_TABLE = struct.Struct("<40xQ10xHH")  # Where the table of sections is, and its rows' size and number.
 _ELF_SECTION = struct.Struct("<8xQ8xQQ")  # Flags, offset and size.

@@ -141,6 +141,20 @@ def test_one_rank_times_the_padding_of_a_matrix_product_for_all(cluster):
 
 
 @pytest.mark.inductor_imported
+def test_a_padding_that_only_another_node_timed_is_archived(cluster):
+    """A later job would otherwise trace another graph than the archived one, which `verify` reports."""
+
+    def scenario(rank):
+        timings_ms = [2.0, 1.0]
+        with compile_once.activate(archive=rank.folder / "archive", cache_dir=rank.run / str(rank.node)) as job:
+            rank.init_group()
+            with job.barrier("step"):
+                return rank.index and inductor.pads(timings_ms), not timings_ms
+
+    assert [cluster.run(scenario, ranks=2, nodes=2)[1] for _ in range(2)] == [(True, True), (True, False)]
+
+
+@pytest.mark.inductor_imported
 @pytest.mark.parametrize("cold_rank_asks_first", [False, True])
 def test_a_node_whose_graph_is_cached_serves_a_cold_one(cluster, cold_rank_asks_first):
     def scenario(rank):
@@ -153,7 +167,8 @@ def test_a_node_whose_graph_is_cached_serves_a_cold_one(cluster, cold_rank_asks_
         # The winner went with Triton's folder, so the cold rank is left to time the kernel: it need not wait for that.
         WaitPolicy.should_wait_for_leader = until_rank_0_is_done
         inductor.install(rank)
-        with compile_once.activate() as job:
+        # A rank that received the graph would have its kernels too, and would not ask for them.
+        with compile_once.activate(share_graphs=not cold_rank_asks_first) as job:
             rank.init_group()
             if rank.index == (0 if cold_rank_asks_first else 1):
                 rank.wait_for("asked" if cold_rank_asks_first else "done 0")

@@ -16,8 +16,7 @@ from ....utils.faults import user_code
 from ....utils.log import log
 from ... import verify
 from ...context import CompileContext, sharing_context
-from . import cache, comparison, donated_buffers, folder
-from . import name as names
+from . import cache, comparison, donated_buffers, folder, naming
 from .cache import Found
 from .folder import GraphFile
 from .name import GraphName
@@ -107,7 +106,7 @@ def _trace(original: Callable[..., Any], backend: Any, graph: Any, inputs: Seque
             trace.why_not_plain = f"tracing one {use}"
 
     outer = _thread.trace, _thread.name_of
-    _thread.trace, _thread.name_of = trace, lambda key: names.of_trace(key, graph, inputs, backend.kwargs)
+    _thread.trace, _thread.name_of = trace, lambda key: naming.of_trace(key, graph, inputs, backend.kwargs)
     try:
         with rank_use.watching(on_use):
             return original(backend, graph, inputs, **kwargs)

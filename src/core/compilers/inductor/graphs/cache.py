@@ -10,7 +10,7 @@ from ....shared_cache import EntryKey, EntryKind, SharedCache
 from ...context import CompileContext
 from .. import bundles
 from ..cache_dir import folder_of_key
-from . import folder
+from . import best_configs, folder
 from .folder import GraphFile, GraphFolder
 from .name import GraphName
 
@@ -81,11 +81,15 @@ def load_graph(
         if file.entry:
             cache.get(entry_key(file.entry, label))  # That counts it, and tells the job that this node has it.
         source = cache.source_of(file.entry or "")
+        is_new_here = file.entry and context.graph_archive and source != "cached"
+        has_configs = is_new_here and best_configs.restore(context, str(file.entry))
         with bundles.counted_as(source), folder.showing_only(key, file, cache.run_dir):
             found = look_up()
         if found[0] is not None:
             if source == "received":
                 context.stats.add("graphs_received")
+            if file.entry and is_archived(context) and not has_configs:
+                best_configs.expect(context, file.entry, found[0])
             return found, file
     return None
 

@@ -145,7 +145,7 @@ def _save(original: Callable[..., None], key: str, lowered: Any, inputs: Any, lo
         original(key, lowered, inputs, local, remote_cache)
     with context.faults.guard("publishing a graph", "other ranks lower it themselves"):
         if record:
-            state.publish()
+            state.publish(lowered)
     if backward.is_early():
         raise backward.Done
     return None

@@ -21,8 +21,7 @@ from .. import compile_tasks
 from ..pending_work import is_gpu_idle
 from ..sources import identity_of
 from ..watchdog import Watchdog
-from . import backward, cache, comparison, demand, donated_buffers, folder
-from . import name as names
+from . import backward, best_configs, cache, comparison, demand, donated_buffers, folder, naming
 from .cache import Found
 from .folder import GraphFile
 from .name import GraphName
@@ -91,7 +90,7 @@ class Lowering:
     def set_key(self, key: str) -> None:
         try:
             if self.context.settings.share_graphs:
-                self.name = names.of_graph(key, self.graph, self.options)
+                self.name = naming.of_graph(key, self.graph, self.options)
         except NotPlain as reason:
             self.note_not_shared(str(reason))
         self.key = key
@@ -109,7 +108,10 @@ class Lowering:
         if remote[0] is not None or not self.name:
             return remote
         claims = self.context.membership.claims()
-        return (self._receive_or_claim(claims, look_up) if claims else self._restore(look_up)) or remote
+        # The archive is asked first. A rank that saw the graph claimed for that would lower the backward meanwhile.
+        if (self.context.graph_archive or not claims) and (found := self._restore(look_up)):
+            return found
+        return (self._receive_or_claim(claims, look_up) if claims else None) or remote
 
     def claim_early(self, look_up: LookUp) -> Found:
         """A miss. Leaves the early lowering instead if anyone has the graph, or is lowering it."""
@@ -164,8 +166,10 @@ class Lowering:
             return None
         return GraphRecord(str(self.name), self.entry, str(self.name.sizes), cost_s=time.monotonic() - self._began_at)
 
-    def publish(self) -> None:
+    def publish(self, lowered: Any) -> None:
         """Call this once Inductor has saved the graph."""
+        if self.entry and cache.is_archived(self.context):
+            best_configs.expect(self.context, self.entry, lowered)
         if not self._claim:
             if self.entry and cache.is_archived(self.context):
                 self._cache.upload(cache.entry_key(self.entry, self.label))
@@ -216,7 +220,7 @@ class Lowering:
             return look_up()
 
     def _restore(self, look_up: LookUp) -> Found | None:
-        """For a rank that has no store."""
+        """Takes a graph that is ready, and never waits for a lowering."""
         for key in self._variants():
             entry = self._cache.get(key)
             if entry is None:

@@ -6,8 +6,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from .....utils.signals import suppress
-
+_EMPTY_CELL = types.CellType()
 # What these hold depends only on the installed versions.
 _PACKAGES = frozenset({"torch", "functorch", "torchgen", "triton", "sympy", "typing_extensions", "compile_once"})
 DISTRIBUTED_NAMESPACES = frozenset(
@@ -52,11 +51,8 @@ def is_provided(value: Any) -> bool:
 
 
 def closure_of(function: types.FunctionType) -> dict[str, Any]:
-    values = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # The cell is still empty.
-            values[name] = cell.cell_contents
-    return values
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return {name: cell.cell_contents for name, cell in cells if cell != _EMPTY_CELL}
 
 
 def has_foreign_code(function: Any) -> bool:

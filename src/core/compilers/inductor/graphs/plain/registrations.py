@@ -7,9 +7,11 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from .....utils.files import digest_of
 from . import NotPlain, origin
 
 _PASSES = "torch._inductor.fx_passes."
+_REMEMBERED_TABLES = 8
 _T = TypeVar("_T")
 
 
@@ -32,6 +34,18 @@ class Registration:
         return any(self.pattern.match(node) for node in nodes)
 
 
+class _Rows(tuple[int, ...]):
+    """A table as it is now, as a key under which to remember what was read from it. Its copy keeps the ids in use."""
+
+    table: dict[Any, Any]
+
+    def __new__(cls, table: Mapping[Any, Any]) -> "_Rows":
+        copy = dict(table)
+        rows = super().__new__(cls, map(id, [*copy, *copy.values()]))
+        rows.table = copy
+        return rows
+
+
 def foreign(decompositions: Mapping[Any, Any]) -> list[Registration]:
     lowering = sys.modules["torch._inductor.lowering"]
     tables = [
@@ -40,12 +54,7 @@ def foreign(decompositions: Mapping[Any, Any]) -> list[Registration]:
         ("layout constraint", lowering._maybe_layout_constraints),
         ("decomposition", decompositions),
     ]
-    found = [
-        Registration(kind, operator, (function,))
-        for kind, table in tables
-        for operator, function in list(table.items())
-        if _is_foreign(kind, operator, function)
-    ]
+    found = [registration for kind, table in tables for registration in _foreign_in(kind, _Rows(table))]
     for operator, entry in _patterns():
         functions = (entry.extra_check, getattr(entry, "handler", None))
         if any(map(_has_foreign_code, functions)):
@@ -58,13 +67,7 @@ def torchs_own(decompositions: Mapping[Any, Any]) -> list[str]:
 
     Fallbacks are left out, since Inductor adds one when it first meets an operator that has no lowering.
     """
-    tables = (sys.modules["torch._inductor.lowering"].lowerings, decompositions)
-    return sorted(
-        f"{number} {_name_of(operator)} {_name_of(function)}"
-        for number, table in enumerate(tables)
-        for operator, function in list(table.items())
-        if getattr(operator, "namespace", None) in ("aten", "prims") and not _is_fallback(function)
-    )
+    return [_digest_of(_Rows(table)) for table in (sys.modules["torch._inductor.lowering"].lowerings, decompositions)]
 
 
 def check_back_ends(devices: Collection[str]) -> None:
@@ -78,6 +81,22 @@ def check_back_ends(devices: Collection[str]) -> None:
     choices = sys.modules["torch._inductor.virtualized"].V.choices
     if not origin.is_provided(choices):
         raise NotPlain(f"Inductor's choices are made by {type(choices).__name__}")
+
+
+@functools.lru_cache(maxsize=_REMEMBERED_TABLES)
+def _foreign_in(kind: str, rows: _Rows) -> list[Registration]:
+    table = rows.table.items()
+    return [Registration(kind, operator, (each,)) for operator, each in table if _is_foreign(kind, operator, each)]
+
+
+@functools.lru_cache(maxsize=_REMEMBERED_TABLES)
+def _digest_of(rows: _Rows) -> str:
+    lines = sorted(
+        f"{_name_of(operator)} {_name_of(function)}"
+        for operator, function in rows.table.items()
+        if getattr(operator, "namespace", None) in ("aten", "prims") and not _is_fallback(function)
+    )
+    return digest_of("\n".join(lines).encode())
 
 
 def _is_foreign(kind: str, operator: Any, function: Any) -> bool:
@@ -104,7 +123,7 @@ def _patterns() -> Iterator[tuple[Any, Any]]:
 
 
 def _by_identity(function: Callable[[Any], _T]) -> Callable[[Any], _T]:
-    """The tables have thousands of rows, are read for every graph, and hold values that need not be hashable."""
+    """A table has thousands of rows, is read again whenever it changes, and its values need not be hashable."""
     known: dict[int, tuple[Any, _T]] = {}
 
     @functools.wraps(function)
