@@ -17,7 +17,7 @@ from rig import training
 from rig.programs import EXAMPLES, ROOT
 from rig.stack import needs_composer
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 FALLBACK = ROOT / "docs/fallback.md"
 
