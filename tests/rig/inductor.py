@@ -68,6 +68,19 @@ def install_timers(rank, device_index=None):
     return timed
 
 
+def allow_users_kernels():
+    import torch.utils._triton
+    from torch._dynamo.device_interface import CpuInterface
+    from torch._inductor.runtime import triton_helpers
+
+    torch.utils._triton.has_triton = lambda *args, **kwargs: True
+    CpuInterface.raise_if_triton_unavailable = staticmethod(lambda device=None: None)
+    if options_for := getattr(triton_helpers, "get_backend_options_for_target", None):
+        triton_helpers.get_backend_options_for_target = lambda _: options_for(
+            triton.runtime.driver.active.get_current_target()
+        )
+
+
 def doubled(x):
     """A scenario's own functions have no file, and Dynamo 2.7 then reports its wrapper's name in place of theirs."""
     return x.sin() * 2

@@ -63,7 +63,7 @@ class Program:
             leaves = [each for each in (*_tensors(inputs), *parameters, rows) if each.requires_grad and each.is_leaf]
             losses = [each.sum().real for each in outputs if each.requires_grad]
             gradients = torch.autograd.grad(losses, leaves, allow_unused=True) if losses else ()
-        return [each.detach().to_dense().cpu() for each in (*outputs, *_tensors(gradients))]
+        return [each.detach().to_dense().cpu().clone() for each in (*outputs, *_tensors(gradients))]
 
     def body_name(self):
         return self._choose_body().name

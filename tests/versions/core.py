@@ -49,6 +49,7 @@ _BY_FILE = {
     ],
     "core/archive/test_graphs.py": [
         "test_another_script_on_more_ranks_and_new_nodes_traces_lowers_compiles_and_tunes_nothing",
+        "test_a_later_job_loads_only_the_winners_of_a_graphs_kernels",
         "test_an_edited_backward_runs_as_edited_and_one_that_is_not_is_not_traced_again",
         "test_a_later_job_may_retain_a_graph_that_the_first_did_not",
         "test_no_variables_value_is_in_the_archive",

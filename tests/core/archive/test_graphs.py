@@ -17,7 +17,7 @@ from compile_once.core.archive.formats import old_graphs, pack
 from compile_once.core.cache import entry
 from compile_once.core.errors import DamagedEntryError
 from compile_once.core.utils.files import digest_of
-from rig import inductor, servers
+from rig import inductor, kernels, servers
 from rig.graph_jobs import (
     NO_WORKERS,
     check_gradients,
@@ -85,6 +85,20 @@ def test_a_later_job_loads_only_the_winners_of_a_graphs_kernels(cluster):
 
     (winners, loaded), (later_winners, later_loaded) = (on_new_nodes(cluster, scenario)[0] for _ in range(2))
     assert later_winners == winners and later_loaded == len(winners) < loaded
+
+
+def test_the_config_of_a_users_kernel_is_not_archived_with_its_graph(cluster):
+    """Its timing may need every rank, so a rank whose graph is archived must not skip it."""
+
+    def work(rank):
+        inductor.allow_users_kernels()
+        tuner = kernels.tuned(kernels.configs((32, 64)))
+        torch.compile(lambda x: tuner[(1,)](x, 32, TAG=0), fullgraph=True)(torch.ones(32))
+        assert list(rank.cache.rglob("*.best_config"))
+
+    on_new_nodes(cluster, job_of(work, archive=cluster.folder / "archive"))
+    files = {file for _, entry_files in entries_in(cluster.folder / "archive") for file in entry_files}
+    assert "graph" in files and "best_configs.json" not in files
 
 
 @pytest.mark.any_stack

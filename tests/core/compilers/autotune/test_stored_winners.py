@@ -102,26 +102,13 @@ def test_a_winner_is_not_kept_if_a_candidate_failed_for_a_passing_reason(cluster
 needs_inductor = pytest.mark.skipif(TORCH < (2, 7), reason="this Inductor makes no Triton kernels without a GPU")
 
 
-def allow_users_kernels():
-    import torch.utils._triton
-    from torch._dynamo.device_interface import CpuInterface
-    from torch._inductor.runtime import triton_helpers
-
-    torch.utils._triton.has_triton = lambda *args, **kwargs: True
-    CpuInterface.raise_if_triton_unavailable = staticmethod(lambda device=None: None)
-    if options_for := getattr(triton_helpers, "get_backend_options_for_target", None):
-        triton_helpers.get_backend_options_for_target = lambda _: options_for(
-            triton.runtime.driver.active.get_current_target()
-        )
-
-
 @pytest.mark.inductor_imported
 @needs_inductor
 @pytest.mark.parametrize("on_every_rank", [False, True])
 def test_a_users_kernel_in_a_graph_has_a_winner_for_each_constant(cluster, on_every_rank):
     def scenario(rank):
         inductor.install(rank)
-        allow_users_kernels()
+        inductor.allow_users_kernels()
         tuner, ran = kernels.tuned(kernels.configs((32, 1024)), key=["n", "TAG"]), []
 
         def scaled(x, tag):

@@ -38,10 +38,14 @@ def restore(context: CompileContext, entry: str) -> bool:
 
 
 def expect(context: CompileContext, entry: str, graph: Any) -> None:
-    """Note which files the graph's kernels will write when they first run."""
+    """Note which files the graph's generated kernels will write when they first run.
+
+    The user's own kernels are left out. One may need all ranks to time it, and must not be skipped by only some.
+    """
     with context.faults.guard(*_GUARD):
-        tuners = list(getattr(graph.current_callable, "__globals__", {}).values())
-        hooks = (vars(tuner).get("save_cache_hook") for tuner in tuners if type(tuner).__name__ == "CachingAutotuner")
+        names = getattr(graph.current_callable, "__globals__", {})
+        tuners = [value for value in names.values() if type(value).__name__ == "CachingAutotuner"]
+        hooks = (tuner.save_cache_hook for tuner in tuners if not tuner.custom_kernel)
         caches = (getattr(getattr(hook, "__self__", None), "local_cache", None) for hook in hooks)
         if paths := [Path(cache[1]) for cache in caches if cache]:
             context.awaited_configs[entry] = paths
