@@ -226,7 +226,7 @@ def test_all_that_torch_itself_sets_and_registers_is_plain(cluster):
         namespaces = {name.partition("::")[0] for name in torch._C._dispatch_get_all_op_names()}
         assert namespaces - origin.TORCH_NAMESPACES <= {"torchvision", "image"}  # Composer imports these.
         changed = {name for module in settings.SAFE for name in settings.changed(module)}
-        assert changed <= {"cpu_backend", "pattern_matcher", "cpp.vec_isa_ok", "compile_threads"}
+        assert changed <= {"cpu_backend", "pattern_matcher", "cpp.vec_isa_ok", "compile_threads", "xpu.cutlass_dir"}
         known = lambda module: getattr(sys.modules.get(module), "_config", ())
         unknown = {name for module, safe in settings.SAFE.items() for name in safe if name not in known(module)}
         assert TORCH < (2, 16) or unknown == {"force_same_precision", "emulate_divison_rounding"}  # Older versions'.

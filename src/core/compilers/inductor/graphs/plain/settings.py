@@ -61,6 +61,8 @@ _INDUCTOR = """
     triton.use_block_ptr triton.codegen_upcast_to_fp32 triton.enable_persistent_tma_matmul triton.enable_pdl
     triton.multi_kernel triton.native_matmul
 """
+# From torch 2.12 to 2.15 its default is the working directory at import, which a program may leave. Only XPUs read it.
+_INDUCTOR += "xpu.cutlass_dir"
 # These shape what is traced, and so the graph itself.
 _AUTOGRAD = """
     enable_autograd_cache enable_remote_autograd_cache strict_autograd_cache autograd_cache_normalize_inputs
