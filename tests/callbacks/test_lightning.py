@@ -153,7 +153,7 @@ def test_kernels_in_the_constructor_and_configure_model_are_covered(cluster):
 
     outcome = cluster.run(scenario(True), ranks=2, nodes=2)
     on_the_mount = [path for path in cluster.folder.glob("node*/**/*") if path.is_file()]
-    assert {path.suffix or path.name for path in on_the_mount} == {".pack", "created"}
+    assert {path.suffix or path.name for path in on_the_mount} == {".pack", "created", "inductor-created"}
     # Before there is a store each node compiles the constructor's kernel; configure_model's is shared by all.
     assert len(outcome.compiles) == 2 + 1
     cluster.run(scenario(False), ranks=2, nodes=2)

@@ -62,7 +62,7 @@ def test_live_caches_are_never_on_a_network_mount(cluster):
     assert all(folder.is_relative_to(cluster.folder / "tmp" / f"compile-once-{os.getuid()}") for folder in folders)
     assert temporary == str(cluster.folder / "tmp")
     on_the_mount = [path for path in (cluster.folder / "node0").rglob("*") if path.is_file()]
-    assert [path.suffix for path in on_the_mount if path.name != "created"] == [".pack"]
+    assert [path.suffix for path in on_the_mount if not path.name.endswith("created")] == [".pack"]
     assert "is on a network file system (nfs4)" in outcome.logs[0][0] and not outcome.warnings
 
 

@@ -158,20 +158,11 @@ def test_a_padding_that_only_another_node_timed_is_archived(cluster):
 @pytest.mark.parametrize("cold_rank_asks_first", [False, True])
 def test_a_node_whose_graph_is_cached_serves_a_cold_one(cluster, cold_rank_asks_first):
     def scenario(rank):
-        from compile_once.core.exchange.wait_policy import WaitPolicy
-
-        def until_rank_0_is_done(*_):
-            rank.signal("asked")
-            return not (rank.run / "signal-done 0").exists()
-
-        # The winner went with Triton's folder, so the cold rank is left to time the kernel: it need not wait for that.
-        WaitPolicy.should_wait_for_leader = until_rank_0_is_done
         inductor.install(rank)
-        # A rank that received the graph would have its kernels too, and would not ask for them.
-        with compile_once.activate(share_graphs=not cold_rank_asks_first) as job:
+        with compile_once.activate() as job:
             rank.init_group()
             if rank.index == (0 if cold_rank_asks_first else 1):
-                rank.wait_for("asked" if cold_rank_asks_first else "done 0")
+                rank.wait_for(f"done {1 - rank.index}")
             step()
             rank.signal(f"done {rank.index}")
             rank.meet("end")
