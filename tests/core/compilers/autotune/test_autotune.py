@@ -19,13 +19,15 @@ from rig.stack import TRITON, needs_triton_3
 SIZES = (32, 64, 96)
 
 
-def tuning(make=kernels.tuned, prepare=lambda rank: None, sizes=SIZES, **settings):
+def tuning(make=kernels.tuned, prepare=lambda rank: None, sizes=SIZES, together=False, **settings):
     def scenario(rank):
         prepare(rank)
         with compile_once.activate(**settings) as job:
             rank.init_group()
             tuner = make()
             with job.barrier("step"):
+                if together:  # A node has listed its entries once its rank has joined the job.
+                    rank.meet("joined")
                 winners = [kernels.launch_tuned(tuner, n) for n in sizes]
         return winners, len(rank.gpu.timed)
 
@@ -79,7 +81,7 @@ def test_nodes_that_bring_different_cached_winners_agree_and_keep_the_agreed_one
 def test_a_cold_rank_0_takes_a_warm_nodes_winner(cluster):
     first = cluster.run(tuning(), ranks=2, nodes=2)
     shutil.rmtree(cluster.folder / "node0")
-    again = cluster.run(tuning(prepare=lambda rank: None), ranks=2, nodes=2)
+    again = cluster.run(tuning(together=True), ranks=2, nodes=2)
     assert winners_of(again) == winners_of(first)
     assert not again.compiles and not any(timings_of(again))
 
