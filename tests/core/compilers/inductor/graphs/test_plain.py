@@ -140,7 +140,7 @@ def test_a_setting_that_a_variable_made_is_no_default(cluster):
         return subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
 
     variables = {"TORCHINDUCTOR_FREEZING": "1", "TORCHINDUCTOR_CPP_WRAPPER": "0", "TORCHINDUCTOR_VEC_ISA_OK": "1"}
-    assert cluster.run(scenario, env=variables)[0] == "['freezing', 'cpp.vec_isa_ok']\n"
+    assert cluster.run(scenario, env=variables | {"CI": ""})[0] == "['freezing', 'cpp.vec_isa_ok']\n"
 
 
 @pytest.mark.any_stack
@@ -226,6 +226,7 @@ def test_all_that_torch_itself_sets_and_registers_is_plain(cluster):
         namespaces = {name.partition("::")[0] for name in torch._C._dispatch_get_all_op_names()}
         assert namespaces - origin.TORCH_NAMESPACES <= {"torchvision", "image"}  # Composer imports these.
         changed = {name for module in settings.SAFE for name in settings.changed(module)}
+        changed.discard("error_on_custom_op_aliasing")  # torch turns it on where the variable CI is set.
         assert changed <= {"cpu_backend", "pattern_matcher", "cpp.vec_isa_ok", "compile_threads", "xpu.cutlass_dir"}
         known = lambda module: getattr(sys.modules.get(module), "_config", ())
         unknown = {name for module, safe in settings.SAFE.items() for name in safe if name not in known(module)}
