@@ -39,7 +39,7 @@ test-foundry: $(VENVS)/foundry/.ready
 test-launchers: $(VENVS)/launchers/.ready
 	$(<D)/bin/python $(PYTEST) -m launchers tests/end_to_end/test_launchers.py
 
-GPU_TESTS = tests/end_to_end/test_gpu.py tests/end_to_end/test_gpu_autotune.py \
+GPU_TESTS = tests/end_to_end/test_gpu.py tests/end_to_end/test_gpu_autotune.py tests/end_to_end/test_gpu_devices.py \
 	tests/end_to_end/test_cold_start.py tests/end_to_end/test_graphs.py tests/callbacks/test_transformers.py
 
 test-gpu: $(VENVS)/gpu/.ready

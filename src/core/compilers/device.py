@@ -1,10 +1,45 @@
-"""The calling thread's GPU, as Triton's driver sees it."""
+"""The GPU that the calling thread works on.
 
+Triton launches on the current device. Inductor takes that of a graph's tensors, so a program that uses only
+`torch.compile` need never call `set_device`.
+"""
+
+import contextlib
 import functools
+import threading
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from triton.runtime import driver as _driver
+
+from ..utils import gpus
+from ..utils.tensors import tensors_in
+
+
+class _ThreadState(threading.local):
+    """The GPU of the tensors for which this thread runs Inductor."""
+
+    index: int | None = None
+
+
+_thread = _ThreadState()
+
+
+@contextlib.contextmanager
+def working_on(values: Iterable[Any]) -> Iterator[None]:
+    """In the block, the GPU is that of the first tensor that is on one. The current device stays as it is."""
+    outer = _thread.index
+    on_gpus = (tensor.device.index for value in values for tensor in tensors_in(value) if tensor.device.type == "cuda")
+    _thread.index = next(on_gpus, outer)
+    try:
+        yield
+    finally:
+        _thread.index = outer
+
+
+def cuda_index() -> int:
+    return torch.cuda.current_device() if _thread.index is None else _thread.index
 
 
 def driver() -> Any:
@@ -22,7 +57,9 @@ def enter(index: int, target: Any) -> bool:
 def model() -> str:
     """Identifies the kind of GPU. GPUs of one kind share their autotune winners."""
     active = driver()
-    return _model(active, active.get_current_device())
+    # Leaving this block opens no context on the device that was current.
+    with torch.cuda.device(cuda_index()) if is_cuda() and _thread.index is not None else contextlib.nullcontext():
+        return _model(active, active.get_current_device())
 
 
 @functools.cache
@@ -44,11 +81,14 @@ def is_cuda() -> bool:
 
 
 def is_capturing() -> bool:
-    return is_cuda() and torch.cuda.is_current_stream_capturing()
+    has_context = is_cuda() and gpus.has_context(torch.cuda.current_device())
+    return has_context and torch.cuda.is_current_stream_capturing()
 
 
 def synchronize() -> None:
-    if interface := getattr(driver(), "get_device_interface", None):
-        interface().synchronize()
-    elif is_cuda():
-        torch.cuda.synchronize()
+    if is_cuda():
+        gpus.synchronize(cuda_index())
+        return
+    interface = getattr(driver(), "get_device_interface", lambda: torch.cuda)()
+    if interface is not torch.cuda:
+        interface.synchronize()

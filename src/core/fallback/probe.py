@@ -10,6 +10,7 @@ from .. import patch_table
 from ..diagnosis import causes
 from ..errors import CompileOnceError
 from ..patches import Patches
+from ..utils import gpus
 from ..utils.signals import raise_if_from_signal
 from ..utils.tensors import tensors_in
 from ..warmup.dry_run import dry_run
@@ -41,7 +42,7 @@ def run_probe(forward: Callable[[], object], state: SavedState) -> Exception | N
                 result = forward()
                 if not backwards:
                     _backward(result)
-            _synchronize()  # A fault on the GPU is reported by a later call.
+            gpus.synchronize_all()  # A fault on the GPU is reported by a later call.
         except Exception as error:
             raise_if_from_signal(error)
             errors.append(error)
@@ -56,15 +57,10 @@ def run_probe(forward: Callable[[], object], state: SavedState) -> Exception | N
 
 def has_lost_context(error: Exception) -> bool:
     try:
-        _synchronize()
+        gpus.synchronize_all()
     except RuntimeError:
         return True
     return causes.is_sticky_error(str(error))
-
-
-def _synchronize() -> None:
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        torch.cuda.synchronize()
 
 
 def _backward(result: object) -> None:

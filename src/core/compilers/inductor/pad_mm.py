@@ -39,7 +39,8 @@ def _decide(original: Callable[..., bool], /, *args: Any, **kwargs: Any) -> bool
     """Most products need no timing. Only one that does reaches the look-up, which is where its key is known."""
     _thread.decide = functools.partial(original, *args, **kwargs)
     try:
-        return original(*args, **kwargs)
+        with device.working_on(args):
+            return original(*args, **kwargs)
     finally:
         _thread.decide = None
 

@@ -9,8 +9,7 @@ import sys
 import threading
 from collections.abc import Callable
 
-import torch
-
+from ...utils import gpus
 from ...utils.signals import suppress
 from .. import device
 
@@ -25,7 +24,7 @@ def is_gpu_idle() -> bool:
     if device.is_capturing():
         return False
     if device.is_cuda():
-        synchronize = functools.partial(torch.cuda.synchronize, torch.cuda.current_device())
+        synchronize = functools.partial(gpus.synchronize, device.cuda_index())
     elif sys.modules["torch._inductor.config"].cpu_backend == "triton":
         synchronize = functools.partial(device.synchronize)
     else:

@@ -23,6 +23,7 @@ class GraphContents:
         self.operators: set[str] = set()  # Also those that were decomposed.
         self.custom_operators: set[str] = set()
         self.devices: set[str] = set()
+        self.gpus: set[int] = set()
         self.computes_on_cpu = False
         self.objects: list[Any] = []  # Results of other kinds than plain tensors and numbers.
         self._expressions: dict[Any, str] = {}
@@ -87,6 +88,8 @@ class GraphContents:
 
     def _tensor(self, tensor: torch.Tensor, with_offset: bool) -> str:
         self.devices.add(tensor.device.type)
+        if tensor.device.type == "cuda":
+            self.gpus.add(tensor.device.index)
         self.computes_on_cpu |= tensor.device.type == "cpu" and tensor.dim() > 0
         layout: Any = tensor.layout
         if hasattr(tensor, "__tensor_flatten__"):

@@ -41,15 +41,16 @@ def install(patches: Patches) -> None:
 def _compile(original: Callable[..., Any], graph: Any, inputs: Any, /, *args: Any, **options: Any) -> Any:
     if not (context := sharing_context()):
         return original(graph, inputs, *args, **options)
-    if backward.is_early():
-        options |= _as_after_forward(options)
-    elif options.get("is_backward"):
-        backward.note_that_one_runs()
-    state = Lowering(context, graph, inputs, options)
-    with state.running():
-        if not sys.modules["torch._inductor.config"].fx_graph_cache:  # There may be no look-up to miss.
-            _begin_lowering(state)
-        compiled = original(graph, inputs, *args, **options)
+    with device.working_on([inputs, *(node.meta.get("val") for node in graph.graph.nodes)]):
+        if backward.is_early():
+            options |= _as_after_forward(options)
+        elif options.get("is_backward"):
+            backward.note_that_one_runs()
+        state = Lowering(context, graph, inputs, options)
+        with state.running():
+            if not sys.modules["torch._inductor.config"].fx_graph_cache:  # There may be no look-up to miss.
+                _begin_lowering(state)
+            compiled = original(graph, inputs, *args, **options)
     if state.key:
         operators = state.name.operators if state.name else frozenset()
         autograd.note_graph(autograd.UsedGraph(state.key, state.entry, operators))
@@ -60,7 +61,7 @@ def _as_after_forward(options: dict[str, Any]) -> dict[str, Any]:
     """Copies of the two values that a pair of graphs shares for CUDA graphs, as the forward will have set them."""
     boxes = {name: copy.copy(options.get(name)) for name in ("cudagraphs", "boxed_forward_device_index")}
     if boxes["cudagraphs"] and (index := boxes["boxed_forward_device_index"]) and device.is_cuda():
-        index.set(sys.modules["torch"].cuda.current_device())
+        index.set(device.cuda_index())
     return boxes
 
 

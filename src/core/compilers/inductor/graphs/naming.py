@@ -122,10 +122,10 @@ def _tracing_state() -> list[object]:
 def _machine(contents: GraphContents) -> list[object]:
     """Code for the CPU has its vector width and its threads written in."""
     parts: list[object] = [of_environment()]
-    if "cuda" in contents.devices and device.is_cuda():
+    if contents.gpus and device.is_cuda():
         # Triton's driver is not asked, since a graph that has no kernel does not need it to work.
-        properties = torch.cuda.get_device_properties(None)
-        parts += [properties.name, properties.multi_processor_count]
+        for properties in map(torch.cuda.get_device_properties, sorted(contents.gpus)):
+            parts += [properties.name, properties.multi_processor_count]
     elif sys.modules["torch._inductor.config"].cpu_backend == "triton":
         parts.append(device.model())
     if "cpu" in contents.devices:
