@@ -99,16 +99,20 @@ _TUNING = "shared tuning"
 TUNER_BENCH = Patch(_TUNING, Target(f"{_AUTOTUNER}._bench"))
 TUNER_PRUNING = Patch(_TUNING, Target(f"{_AUTOTUNER}.prune_configs"))
 TUNER_SUBCLASSES = Patch(_TUNING, Target(f"{_AUTOTUNER}.__init_subclass__", is_new=True))
-TUNER_DISK_CACHE = Patch(_TUNING, Target(f"{_AUTOTUNER}.check_disk_cache", since=(3, 4)))
+_KEPT_WINNERS = "use of the winners that Triton has kept"
+TUNER_DISK_CACHE = Patch(_KEPT_WINNERS, Target(f"{_AUTOTUNER}.check_disk_cache", since=(3, 4)))
+TUNER_CACHE_MANAGER = Patch(
+    _KEPT_WINNERS,
+    Target("triton.runtime.cache:get_cache_manager", since=(3, 4), until=(3, 4)),
+    Target("triton.runtime.autotuner:get_cache_manager", since=(3, 5)),
+)
+TUNER_ARGUMENTS = Patch("timing on copies", Target(f"{_AUTOTUNER}.nargs", is_new=True), is_temporary=True)
 TUNER_TIMER = Patch("quick timing", Target(f"{_AUTOTUNER}.do_bench", since=(3, 2), is_new=True), is_temporary=True)
 TUNER_CACHE = Patch("`background_tuning`", Target(f"{_AUTOTUNER}.cache", since=(3, 0), is_new=True), is_temporary=True)
 CANDIDATE_COMPILE = Patch(
     "compiling of candidates side by side",
     Target("triton.runtime.jit:JITFunction.compile", since=(3, 0), is_new=True),
     is_temporary=True,
-)
-BATCHED_COLLECTIVES = Patch(
-    "detection of a batch of sends in a tuner's hook", Target(f"{_C10D}:_coalescing_manager"), is_temporary=True
 )
 
 # Inductor.

@@ -45,3 +45,50 @@ def many_ways(read, via_helper, block, plain, returned, in_helper, atomic, late,
 @triton.jit
 def copy_over(source, counter, target, BLOCK: tl.constexpr):
     tl.store(target + tl.arange(0, BLOCK), tl.load(source + tl.arange(0, BLOCK)))
+
+
+@triton.jit
+def noise(x, lengths, first, seed, BLOCK: tl.constexpr):
+    at = first + tl.arange(0, BLOCK)
+    tl.store(x + at, tl.rand(seed + 1, at) * tl.load(lengths))
+
+
+@triton.jit
+def waiting(x, n, TAG: tl.constexpr, BLOCK: tl.constexpr):
+    seen = tl.load(x, volatile=True)
+    while seen < TAG:
+        seen = fetch(x, 0)
+    tl.store(x + tl.arange(0, BLOCK), 0.0)
+
+
+@triton.jit
+def persistent(x, n, TAG: tl.constexpr, BLOCK: tl.constexpr):
+    first = tl.program_id(0) * BLOCK
+    while first < n:
+        at = x + first + tl.arange(0, BLOCK)
+        tl.store(at, tl.load(at) + TAG)
+        first += tl.num_programs(0) * BLOCK
+
+
+@triton.jit
+def displaced(x, distance, BLOCK: tl.constexpr):
+    tl.store(x + distance + tl.arange(0, BLOCK), 1.0)
+
+
+@triton.jit
+def scattered(x, distances, BLOCK: tl.constexpr):
+    tl.store(x + tl.load(distances) + tl.arange(0, BLOCK), 1.0)
+
+
+@triton.jit
+def through_descriptor(x, BLOCK: tl.constexpr):
+    x.store([0, 0], tl.full((BLOCK, BLOCK), 1.0, tl.float32))
+
+
+@triton.jit
+def add_or_copy(source, target, n, step, ADDS: tl.constexpr, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    value = tl.load(source + at, at < n)
+    if ADDS:
+        value += tl.load(target + at * step, at < n)
+    tl.store(target + at * step, value, at < n)

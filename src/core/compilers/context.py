@@ -51,6 +51,9 @@ class CompileContext:
         self.archive = readers.get(archives.kernels)
         self.graph_archive = readers.get(archives.graphs)
         self.old_graph_archive = readers.get(archives.old_graphs)
+        import os
+
+        self.stock_dir = Path(worker_env.user_value("TRITON_CACHE_DIR") or os.path.expanduser("~/.triton/cache"))
         root, run_dir = Path(worker_env.root), worker_env.run_dir
         common: dict[str, Any] = {"stats": stats, "faults": faults, "since": worker_env.since}
         common |= {"get_claims": membership.claims, "wait_timeout_s": membership.wait_timeout_s}

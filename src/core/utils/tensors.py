@@ -28,15 +28,6 @@ def _parts(value: Any) -> list[Any]:
     return [base] if isinstance(base := getattr(value, "base", None), torch.Tensor) else []
 
 
-def is_foreign(value: Any) -> bool:
-    """Whether Triton takes it for a pointer, although there is no tensor behind it."""
-    return hasattr(value, "data_ptr") and next(tensors_in(value), None) is None
-
-
-def may_hold_addresses(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.dtype in (torch.int64, torch.uint64)
-
-
 def memory_of(tensor: torch.Tensor) -> torch.Tensor | None:
     """A view of the bytes of a tensor's own elements, or `None` if it has no memory.
 

@@ -88,21 +88,21 @@ class BackgroundTuning:
         self._winners = 0
         context.on_close.callback(self._close)
 
-    def defer(self, candidates: Candidates, tune_now: TuneNow) -> int | None:
+    def defer(self, candidates: Candidates, tuning: Tuning, tune_now: TuneNow) -> int | None:
         """Queue the candidates, and return the one to launch meanwhile. `None` if the tuner must be tuned at once."""
         tuner = candidates.tuner
         frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
         launch = next((frame for frame in frames if _is_launch_of(tuner, frame)), None)
         if not launch or type(tuner.cache) not in (dict, _ProvisionalCache) or len(candidates.configs) == 1:
             return None
-        # Ranks become ready at different launches, so a timing that needs them all would hang.
-        if candidates.may_communicate() or (index := candidates.quickest()) is None:
+        # A later launch cannot be timed in place: that would reset its arguments, where stock does not.
+        if not candidates.can_be_copied() or (index := candidates.quickest()) is None:
             return None
         tasks = candidates.tasks().for_background()
-        if self._should_help(candidates.tuning):
+        if self._should_help(tuning):
             self._pool.submit({name: functools.partial(self._paced, task) for name, task in tasks.items()})
         config, is_quick = candidates.configs[index], candidates.has_quick_timer()
-        self._add(tuner, launch.f_locals["key"], _Pending(config, candidates.tuning, tune_now, [*tasks], not is_quick))
+        self._add(tuner, launch.f_locals["key"], _Pending(config, tuning, tune_now, [*tasks], not is_quick))
         return index
 
     def before_launch(self, cache: _ProvisionalCache, key: object, launch: FrameType) -> None:

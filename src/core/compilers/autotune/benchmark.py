@@ -1,5 +1,6 @@
 """Finds the fastest candidate, on the one rank that times them."""
 
+import contextlib
 import math
 import time
 from collections.abc import Iterator, Sequence
@@ -10,11 +11,15 @@ from ...distributed.store import polls
 from ...exchange.records import State
 from ...shared_cache import Build
 from ...utils.log import log
+from .. import device
+from ..error_notes import explain
 from . import drops, timer
+from .blocked import watching
 from .candidates import Candidates
 from .drops import Drop, Reason
 from .failures import FailedCandidates
 from .results import AutotuneResult, median
+from .tasks import short_text
 
 _MAX_FINALISTS = 4
 _FINALIST_MARGIN = 1.25
@@ -22,43 +27,43 @@ _FINALIST_MARGIN = 1.25
 _MAX_THREADS_WHILE_TIMING = 4
 
 
-def run(candidates: Candidates, build: Build | None) -> AutotuneResult:
+def run(candidates: Candidates, build: Build) -> AutotuneResult:
+    """Raises `CannotCopy` or `TimingBlocked` if this rank cannot time them alone."""
     started, timing_s = time.monotonic(), 0.0
     candidates.queue()
     candidates.build_launcher()
-    timers = timer.timers_for(candidates.tuner.do_bench) if candidates.has_quick_timer() else None
+    time_on_copies = candidates.timer_on_copies()
     dropped: dict[int, Drop] = {}
     timings: dict[int, Any] = {}
     failures = FailedCandidates(candidates.name, len(candidates.configs))
 
     def time_one(index: int, bench: timer.Bench | None) -> None:
         nonlocal timing_s
-        before = time.monotonic()
         timings[index] = [math.inf] * 3  # As Triton marks a candidate that it drops.
-        with failures.catching(index):
-            timings[index] = candidates.time(index, bench)
+        before = time.monotonic()
+        with failures.catching(index), _watching_once_loaded(candidates, index, build):
+            timings[index] = candidates.timed[index] = time_on_copies(index, bench)
         timing_s += time.monotonic() - before
-        if build:
-            build.progress()
+        build.progress()
 
-    with candidates.without_side_effects():
-        wanted: Sequence[int] = range(len(candidates.configs))
-        overlap = bool(timers and timers.tolerates_load)
-        while wanted:
-            for index, drop in _ready_candidates(candidates, wanted, build, overlap=overlap):
-                # A candidate that is wanted in spite of a crash is compiled in the rank, as on stock.
-                if drop and drop != dropped.get(index):
-                    dropped[index] = drop
-                else:
-                    dropped.pop(index, None)
-                    time_one(index, timers.brief if timers else None)
-            wanted = drops.worth_another_look(dropped, _best_kernel(candidates, timings)) if dropped else ()
-            candidates.tasks().drops.take_back(wanted)
-            candidates.tasks().queue(wanted)
-        finalists = _finalists(timings) if timers else []
-        if timers and len(finalists) > 1:
-            for index in finalists:
-                time_one(index, timers.full)
+    timers = timer.timers_for(device.driver().get_benchmarker()) if candidates.has_quick_timer() else None
+    wanted: Sequence[int] = range(len(candidates.configs))
+    overlap = bool(timers and timers.tolerates_load)
+    while wanted:
+        for index, drop in _ready_candidates(candidates, wanted, build, overlap=overlap):
+            # A candidate that is wanted in spite of a crash is compiled in the rank, as on stock.
+            if drop and drop != dropped.get(index):
+                dropped[index] = drop
+            else:
+                dropped.pop(index, None)
+                time_one(index, timers.brief if timers else None)
+        wanted = drops.worth_another_look(dropped, _best_kernel(candidates, timings)) if dropped else ()
+        candidates.tasks().drops.take_back(wanted)
+        candidates.tasks().queue(wanted)
+    finalists = _finalists(timings) if timers else []
+    if timers and len(finalists) > 1:
+        for index in finalists:
+            time_one(index, timers.full)
     if crashed := [index for index, drop in dropped.items() if drop.reason is Reason.CRASHED]:
         _warn_of_crashes(candidates, crashed)
     is_reusable = failures.are_deterministic() and not crashed
@@ -73,6 +78,19 @@ def run(candidates: Candidates, build: Build | None) -> AutotuneResult:
         *(median(timings[result.winner]), candidates.configs[result.winner]),
     )
     return replace(result, is_reusable=is_reusable)
+
+
+def _watching_once_loaded(candidates: Candidates, index: int, build: Build) -> contextlib.AbstractContextManager[None]:
+    """A compile may take long, and must not look like a blocked timing."""
+    try:
+        candidates.load(index)
+    except Exception as error:
+        if not explain.is_droppable(error):
+            raise
+        explain.explain(error)
+        explain.set_config(error, short_text(candidates.configs[index]))  # Triton 2.3's kernel does not know it.
+        return contextlib.nullcontext()  # Triton's timing meets the error again, and may drop the candidate.
+    return watching(candidates.context, build)
 
 
 def _best_kernel(candidates: Candidates, timings: dict[int, Any]) -> Any:
@@ -95,7 +113,7 @@ def _finalists(timings: dict[int, Any]) -> list[int]:
 
 
 def _ready_candidates(
-    candidates: Candidates, indices: Sequence[int], build: Build | None, *, overlap: bool
+    candidates: Candidates, indices: Sequence[int], build: Build, *, overlap: bool
 ) -> Iterator[tuple[int, Drop | None]]:
     """Yields each candidate once it is dropped or can be timed. Without `overlap`, timing waits for all compiling."""
     context, tasks = candidates.context, candidates.tasks()
@@ -122,8 +140,7 @@ def _ready_candidates(
                 ready.append(index)
         if seen != (seen := (len(waiting), pool.finished)):
             progressed = now
-            if build:
-                build.progress()
+            build.progress()
         # Timing a stuck candidate goes through the usual wait, which names its owner and takes the work over.
         is_stuck = now - progressed > context.membership.wait_timeout_s() / 4
         in_this_process = pool.running - context.workers.running

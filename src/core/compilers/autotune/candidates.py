@@ -1,39 +1,35 @@
 """One call of a `@triton.autotune` kernel that found no winner in the tuner's memory."""
 
-import contextlib
 import functools
-import inspect
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import triton
-from triton.runtime.autotuner import Heuristics
 from triton.runtime.jit import JITFunction
 
 from ... import patch_table
 from ...distributed import process_group
 from ...patch_targets import warn_of_missing
 from ...patches import Patches
-from ...utils import tensors
 from ...utils.faults import user_code
 from ...utils.signals import suppress
 from .. import device
 from ..context import CompileContext
 from ..error_notes import explain
 from ..source.constants import KernelConstants
-from ..source.written_arguments import written_by
+from ..source.offsets import offsets_and_seeds
+from ..source.written_arguments import reaches_other_memory, written_by
 from ..triton import kernel_key
 from ..versions import triton_version
-from . import communication, conditions, results, snapshot
+from . import communication, conditions, copies, harmless_hooks, load, plain, results
 from .tasks import CompileTasks
 from .timer import Bench
 
 Args = tuple[Any, ...]
 Meta = dict[str, Any]
 _OPTIONS_OF_TRITON_2 = ("num_warps", "num_stages", "num_ctas", "enable_warp_specialization")
-_RESET_LISTS = ("reset_to_zero", "restore_value", "reset_idx", "restore_idx")  # `*_idx` before Triton 3.2.
 
 _capture_lock = threading.RLock()
 
@@ -71,34 +67,52 @@ class Candidates:
     def __init__(
         self, context: CompileContext, tuner: Any, bench: Bench, args: Args, meta: Meta, configs: list[Any]
     ) -> None:
-        self.context, self.tuner, self.configs = context, tuner, configs
-        self.bench, self._args, self._meta = bench, args, meta
+        self.context, self.tuner, self.bench, self.configs = context, tuner, bench, configs
+        self.timed: dict[int, results.Timing] = {}  # By this rank, before it left the timing to every rank.
+        self._args, self._meta = args, meta
         self._jit = jit_function_of(tuner)
-        self._arguments = tuner.nargs | meta
+        self._arguments = self._named(args) | meta
         self._tasks: CompileTasks | None = None
-        self._is_queued = self._has_communicated = False
+        self._is_queued = False
         self.name: str = self._jit.__name__
-        constexprs = {each.name: self._arguments.get(each.name) for each in self._jit.params if each.is_constexpr}
-        self._constants = KernelConstants(self._jit, constexprs)
-        extra, hooks = self._constants.digest(), self._user_hooks()
-        key = kernel_key.stable_key(self._jit, extra)
-        self.tuning = results.Tuning(
-            self.name,
-            len(configs),
-            identity=(key, tuning_key(tuner, meta), context.settings.quick_tuning, list(map(describe_config, configs))),
-            conditions=(
-                conditions.of_arguments(self._arguments.values()),
-                conditions.of_grid(meta.get("grid"), self._arguments | configs[0].kwargs),
-                conditions.of_environment(),
-                # A hook may communicate only in a job of several ranks.
-                hooks and (conditions.of_functions(hooks), process_group.group_size() > 1),
-                (constexprs, extra),
-            ),
-        )
+        constexprs = [each.name for each in self._jit.params if each.is_constexpr]
+        self._constexprs = {name: self._arguments.get(name) for name in constexprs}
+        self._constants = KernelConstants(self._jit, self._constexprs)
+        key = kernel_key.stable_key(self._jit, self._constants.digest())
+        described = list(map(describe_config, configs))
+        self.identity = key, tuning_key(tuner, meta), context.settings.quick_tuning, described
 
+    def tuning(self, repeat: int) -> results.Tuning:
+        """Only for a plain tuner, as it calls the grid's function."""
+        programs = load.programs_in(self._meta.get("grid"), self._arguments | self.configs[0].kwargs)
+        hooks = self._own_functions()
+        reuse_conditions = (
+            conditions.of_arguments(self._arguments.values()),
+            programs and conditions.size_class(programs),
+            conditions.of_environment(),
+            hooks and (conditions.of_functions(hooks), process_group.group_size() > 1),
+            (self._constexprs, self._constants.digest()),
+        )
+        sizes = self._arguments.keys() & set(self._jit.arg_names) - offsets_and_seeds(self._jit.src)
+        counted = [value for name, value in sorted(self._arguments.items()) if name in sizes or type(value) is not int]
+        work = load.of(counted, programs)
+        return results.Tuning(self.name, len(self.configs), self.identity, reuse_conditions, work, repeat)
+
+    @functools.cached_property
     def why_on_every_rank(self) -> str | None:
-        sources = (function.src for function in self._constants.functions)
-        return communication.why_needs_peers(self.context.settings, self.name, sources, self._arguments.values())
+        """Why one rank cannot time this tuner alone, as far as that is known before it tries."""
+        sources, arguments = [function.src for function in self._constants.functions], self._arguments.values()
+        if reason := plain.why_not(self.tuner, self.bench, self._jit, self.configs):
+            return reason
+        if reason := communication.why_needs_peers(self.context.settings, self.name, sources, arguments):
+            return reason
+        if reaches_other_memory(self._jit, sources, self._large_integers()):
+            return "it may write to memory that is not of its arguments"
+        with suppress(Exception):  # Stock's timing then meets the error.
+            for config in self.configs:
+                self._hooks_effect(config)
+            return None
+        return "one of its hooks fails"
 
     def slowest_first(self) -> list[int]:
         """Compile time grows with the elements that a thread handles. Starting with the longest shortens the tail."""
@@ -120,30 +134,27 @@ class Candidates:
         if triton_version() < (3, 7) and self.context.membership.rank == 0:
             self.tasks().build_launcher_beside(self.slowest_first()[-1])
 
-    def may_communicate(self) -> bool:
-        """Whether timing might turn out to need the other ranks. The configs' hooks are tried, to find out."""
-        if process_group.group_size() == 1:
-            return False
-        self.tasks()
-        return self._has_communicated or any(hook not in self._config_hooks() for hook in self._user_hooks())
+    def can_be_copied(self) -> bool:
+        with suppress(copies.CannotCopy):
+            copies.check(self._arguments, self._written())
+            return True
+        return False
 
     def has_quick_timer(self) -> bool:
-        """False if the tuner's own timer must run on every candidate, as when the user gave it a `do_bench`."""
-        own = getattr(self.tuner, "do_bench", None)
-        return bool(own and self.context.settings.quick_tuning and own == device.driver().get_benchmarker())
+        """False if the tuner's own timer must run on every candidate, as when it has options."""
+        return self.context.settings.quick_tuning and plain.has_default_timer(self.tuner)
 
     def tasks(self) -> CompileTasks:
         """The compiles that the candidates need, slowest first. One that this process has loaded needs none."""
         if self._tasks is None:
-            may_drop = self.has_quick_timer() and len(self.configs) > 1 and not self.why_on_every_rank()
+            may_drop = not self.why_on_every_rank and self.has_quick_timer() and len(self.configs) > 1
             self._tasks = CompileTasks(self.context, self.configs, may_drop=may_drop)
-            if self._can_capture():
-                with self._undoing_hooks():
-                    for index in self.slowest_first():
-                        # The rank that times this candidate meets the same error, and treats it as Triton does.
-                        with suppress(Exception), self._noting_collectives():
-                            if compile_it := self._capture(index):
-                                self._tasks.add(index, compile_it)
+            if not plain.why_launch_is_not_plain(self.tuner, self._jit) and self._can_capture():
+                for index in filter(self._needs_no_unknown_hook, self.slowest_first()):
+                    # The rank that times this candidate meets the same error, and treats it as Triton does.
+                    with suppress(Exception):
+                        if compile_it := self._capture(index):
+                            self._tasks.add(index, compile_it)
         return self._tasks
 
     def queue(self) -> None:
@@ -166,79 +177,62 @@ class Candidates:
         return True
 
     def load(self, index: int) -> Any:
-        """A candidate's kernel. `None` if its hook communicates."""
-        with self._noting_collectives(), self._undoing_hooks(), user_code(), explain.collecting():
+        """A candidate's kernel."""
+        with user_code(), explain.collecting():
             if kernel := self._prepare(index):
                 kernel._init_handles()
             return kernel
-        return None
 
-    def time(self, index: int, timer: Bench | None = None) -> Any:
-        """Triton's own measurement of one candidate, hooks and all, with `timer` in place of its timer."""
-        with Patches() as patches, user_code():
-            if timer:
-                patches.set(self.tuner, "do_bench", timer)
-            return self.bench(self.tuner, *self._args, config=self.configs[index], **self._meta)
+    def timer_on_copies(self) -> Callable[[int, Bench | None], Any]:
+        """Triton's own measurement of a candidate, hooks and all, given its index and a timer to replace the tuner's.
 
-    @contextlib.contextmanager
-    def without_side_effects(self) -> Iterator[None]:
-        """Undo what the candidates write, and refuse collectives, because only one rank launches them."""
-        arguments = self._arguments
-        casts_to_pointers = any("pointer_type" in function.src for function in self._constants.functions)
-        pointers = [name for name, value in arguments.items() if _is_pointer(value)]
-        written = pointers if casts_to_pointers or not self._passes_arguments_on() else written_by(self._jit, pointers)
-        has_hooks = bool(self._user_hooks()) or any(map(vars(self.tuner).get, _RESET_LISTS))
-        with communication.forbidden(), snapshot.restoring(arguments, written, has_hooks=has_hooks) as unsaved:
-            declared = (*getattr(self.tuner, "restore_value", ()), *getattr(self.tuner, "reset_to_zero", ()))
-            for name in set(unsaved).difference(declared):
-                self._warn(name, "there is no room to copy", f"add restore_value=[{name!r}]")
-            # A user who has written a post_hook restores such memory there.
-            if not getattr(self.tuner, "user_defined_post_hook", False):
-                for name, value in arguments.items():
-                    is_foreign = name in written and tensors.is_foreign(value)
-                    if is_foreign or (casts_to_pointers and tensors.may_hold_addresses(value)):
-                        cure = "give the kernel one config, or a pre_hook and a post_hook that put it back"
-                        self._warn(name, "there is no way to copy the memory behind", cure)
-            yield
+        What the candidates and their hooks write goes to copies. Raises `CannotCopy`.
+        """
+        args, meta = self._split(copies.make(self._arguments, self._written()))
 
-    def _warn(self, argument: str, problem: str, cure: str) -> None:
-        self.context.faults.warn_once(
-            (self.name, argument),
-            f"{problem} argument {argument} of {self.name} while it is tuned. If the kernel updates it in place, "
-            f"this rank's values will be wrong: {cure}.",
-        )
+        def time(index: int, timer: Bench | None) -> Any:
+            with Patches() as patches, user_code():
+                patches.set(self.tuner, "nargs", self._named(args))
+                if timer:
+                    patches.set(self.tuner, "do_bench", plain.in_place_of(self.tuner.do_bench, timer))
+                return self.bench(self.tuner, *args, config=self.configs[index], **meta)
 
-    def _passes_arguments_on(self) -> bool:
-        """False if a wrapper or heuristic may hand the kernel a tensor under another name."""
-        constexprs = {each.name for each in self._jit.params if each.is_constexpr}
-        wrapper = self.tuner.fn
-        while isinstance(wrapper, Heuristics) and constexprs.issuperset(wrapper.values):
-            wrapper = wrapper.fn
-        return wrapper is self._jit
+        return time
 
-    def _user_hooks(self) -> list[Any]:
-        """The user's functions that run in a timing."""
+    def _named(self, args: Args) -> dict[str, Any]:
+        return dict(zip(self.tuner.arg_names, args, strict=False))
+
+    def _split(self, arguments: dict[str, Any]) -> tuple[Args, Meta]:
+        """Other arguments, passed as this call's were."""
+        return tuple(arguments[name] for name in self._named(self._args)), {key: arguments[key] for key in self._meta}
+
+    def _written(self) -> set[str]:
+        """The arguments that the kernel or a hook may write to."""
+        pointers = {name for name, value in self._arguments.items() if copies.is_pointer(value)}
+        zeroed = [name for config in self.configs for name in self._hooks_effect(config).zeroed]
+        return pointers & {*written_by(self._jit, pointers), *plain.reset_arguments(self.tuner), *zeroed}
+
+    def _large_integers(self) -> list[str]:
+        """Such an argument is no offset within another. It may be an address, or the distance between two tensors."""
+        limit = max(copies.largest_bytes(self._arguments), 1 << 20)
+        return [name for name, value in self._arguments.items() if type(value) is int and abs(value) > limit]
+
+    def _own_functions(self) -> list[Any]:
+        """The hooks and the timer, where they are not Triton's."""
         own = [vars(self.tuner).get(name) for name in ("pre_hook", "post_hook", "_do_bench", "do_bench")]
-        hooks = [*own, *self._config_hooks(), *getattr(self._jit, "pre_run_hooks", ())]
-        hooks.append(inspect.unwrap(type(self.tuner)._bench))
-        return [hook for hook in hooks if hook and not _is_from_triton(hook)]
+        functions = filter(None, [*own, *(config.pre_hook for config in self.configs)])
+        return [function for function in functions if not plain.is_from_triton(function)]
 
-    def _config_hooks(self) -> list[Any]:
-        return [config.pre_hook for config in self.configs if config.pre_hook]
+    def _needs_no_unknown_hook(self, index: int) -> bool:
+        """A hook changes what is compiled only through a descriptor, whose block shape is in the signature."""
+        hooks = [self.configs[index].pre_hook, plain.tuner_hooks(self.tuner).get("pre_hook")]
+        has_descriptor = any(hasattr(value, "block_shape") for value in self._arguments.values())
+        return not has_descriptor or all(map(harmless_hooks.is_harmless, filter(None, hooks)))
 
-    @contextlib.contextmanager
-    def _noting_collectives(self) -> Iterator[None]:
-        try:
-            yield
-        except communication.CollectiveAttempted:
-            self._has_communicated = True
-
-    @contextlib.contextmanager
-    def _undoing_hooks(self) -> Iterator[None]:
-        """Undo what the configs' hooks write, and refuse collectives: `_prepare` runs them on some ranks only."""
-        has_hooks = bool(self._config_hooks())
-        with communication.forbidden(), snapshot.restoring(self._arguments, (), has_hooks=has_hooks):
-            yield
+    def _hooks_effect(self, config: Any) -> harmless_hooks.Effect:
+        hooks = plain.tuner_hooks(self.tuner)
+        calls = [(config.pre_hook, {}), (hooks.get("pre_hook"), {}), (hooks.get("post_hook"), {"exception": None})]
+        return harmless_hooks.effect_of(calls, self._arguments, _keywords_of(config))
 
     def _can_capture(self) -> bool:
         """Make Triton set the kernel's `compile` attribute, which `_capture` replaces. Triton 2.3 has none."""
@@ -256,10 +250,8 @@ class Candidates:
 
     def _prepare(self, index: int) -> Any:
         config = self.configs[index]
-        keywords = self._meta | _keywords_of(config)
-        if config.pre_hook:  # It may set a descriptor's block shape, which is part of the kernel's signature.
-            config.pre_hook(self.tuner.nargs | keywords)
-        return self.tuner.fn.run(*self._args, **keywords | {"warmup": True})
+        args, meta = self._split(self._hooks_effect(config).arguments)
+        return self.tuner.fn.run(*args, **meta | _keywords_of(config) | {"warmup": True})
 
     def _capture(self, index: int) -> functools.partial[object] | None:
         """The compile that a candidate needs, with device and target resolved here, on the rank's own thread."""
@@ -283,12 +275,3 @@ def _keywords_of(config: Any) -> dict[str, Any]:
     if hasattr(config, "all_kwargs"):
         return dict(config.all_kwargs())
     return dict(config.kwargs) | {name: getattr(config, name) for name in _OPTIONS_OF_TRITON_2}
-
-
-def _is_pointer(value: Any) -> bool:
-    return tensors.is_foreign(value) or next(tensors.tensors_in(value), None) is not None
-
-
-def _is_from_triton(hook: Any) -> bool:
-    timer = getattr(device.driver(), "get_benchmarker", lambda: None)()
-    return str(getattr(hook, "__module__", "")).startswith("triton.") or bool(hook == timer)

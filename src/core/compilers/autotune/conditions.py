@@ -4,16 +4,14 @@ Stock Triton keeps winners only for one process, so users write keys that leave 
 """
 
 import hashlib
-import math
 import os
 import sys
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from ...utils.signals import suppress
 from ...utils.tensors import tensors_in
+from .load import SMALL
 
-_SMALL_INTEGER = 64  # Smaller ones are often flags or ranks.
 _SLOWING_VARIABLES = ("TRITON_DEBUG", "CUDA_LAUNCH_BLOCKING")
 
 
@@ -26,19 +24,12 @@ def of_arguments(arguments: Collection[Any]) -> list[int]:
     """Size classes of the tensors and integers. An integer above every tensor's size is capped: it may be a seed."""
     sizes = [tensor.numel() for tensor in tensors_in(list(arguments))]
     largest = max(sizes, default=0)
-    sizes += [min(max(value, _SMALL_INTEGER), largest) for value in arguments if type(value) is int]
+    sizes += [min(max(value, SMALL), largest) for value in arguments if type(value) is int]
     return list(map(size_class, sizes))
 
 
-def of_grid(grid: Any, arguments: dict[str, Any]) -> int | None:
-    """A kernel may be given a large buffer, and told to work on a part of it."""
-    with suppress(Exception):  # The function may read a value that a heuristic has yet to supply.
-        return size_class(math.prod(grid(arguments) if callable(grid) else grid))
-    return None
-
-
 def of_functions(functions: Iterable[Any]) -> list[str]:
-    """A timer or hook that has been edited may measure something else, or have begun to communicate."""
+    """A timer or hook that has been edited may measure something else."""
     codes = (getattr(getattr(function, "func", function), "__code__", None) for function in functions)
     return [hashlib.sha256(code.co_code + repr(code.co_names).encode()).hexdigest() for code in codes if code]
 

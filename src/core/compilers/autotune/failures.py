@@ -41,7 +41,7 @@ class FailedCandidates:
             self._raised.add(index)
         else:
             if errors:
-                self._errors[index] = errors[-1]
+                self._errors[index] = errors[0]
         finally:
             errors.clear()  # Their tracebacks hold the kernel's arguments.
 

@@ -6,7 +6,8 @@ The hook is the tuner's `_bench`, which runs only for a key that has no winner y
 import contextlib
 import functools
 import threading
-from collections import defaultdict
+import weakref
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -20,9 +21,10 @@ from .. import device
 from ..context import CompileContext, current_context, sharing_context
 from ..error_notes.explain import without_dynamo
 from ..triton import compile_state, miss_reasons
-from . import background, benchmark, results
+from . import background, benchmark, kept_winners, results
+from .blocked import TimingBlocked
 from .candidates import Args, Candidates, Meta, describe_config, jit_function_of, tuning_key
-from .communication import CollectiveAttempted
+from .copies import CannotCopy
 from .dispatch_modes import hiding_dispatch_modes
 from .results import ON_EVERY_RANK, AutotuneResult, Timing, Tuning
 
@@ -37,6 +39,8 @@ class _ThreadState(threading.local):
 
 
 _thread = _ThreadState()
+# How often each tuner has been given a winner for a key. It asks again only if the program has cleared its cache.
+_winners_given: weakref.WeakKeyDictionary[Any, Counter[str]] = weakref.WeakKeyDictionary()
 
 
 def install(patches: Patches) -> None:
@@ -54,7 +58,7 @@ def install(patches: Patches) -> None:
     patches.with_targets(patch_table.TUNER_BENCH, functools.partial(patch_with_subclasses, hook=_bench))
     patches.with_targets(patch_table.TUNER_PRUNING, functools.partial(patch_with_subclasses, hook=_prune))
     patches.with_targets(patch_table.TUNER_SUBCLASSES, functools.partial(patches.set, value=classmethod(on_subclass)))
-    patches.apply(patch_table.TUNER_DISK_CACHE, _skip_disk_cache)
+    kept_winners.install(patches)
 
 
 @contextlib.contextmanager
@@ -71,14 +75,6 @@ def deferred_tuning(context: CompileContext) -> Iterator[list[Callable[[], None]
         context.provisional = None
         for undo in choices:
             undo()
-
-
-def _skip_disk_cache(original: Callable[..., bool], tuner: Any, key: Any, configs: Any, bench: Any) -> bool:
-    """Triton's own cache has no checksums, ignores the GPU model, and would let a warm node keep a different winner."""
-    if sharing_context() is None:
-        return original(tuner, key, configs, bench)
-    bench()
-    return False
 
 
 def _prune(original: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -100,6 +96,7 @@ def _bench(original: Callable[..., Any], tuner: Any, /, *args: Any, config: Any,
         with context.faults.guard("shared autotuning", "this rank tunes for itself"):
             if (timing := without_dynamo(lambda: agreed())()) is not None:
                 return timing
+        kept_winners.note_stock_timing()
         return original(tuner, *args, config=config, **meta)
 
 
@@ -115,10 +112,13 @@ def _job_timing(context: CompileContext, bench: Any, tuner: Any, args: Args, met
         if wanted not in map(describe_config, configs):
             configs = [config]  # A subclass runs its own search, so ranks agree on each timing separately.
         with hiding_dispatch_modes():
-            result = _decide(context, Candidates(context, tuner, bench, args, meta, configs), key, may_defer=True)
+            candidates = Candidates(context, tuner, bench, args, meta, configs)
+            result = _decide(context, candidates, key, may_defer=True)
         _thread.round, _thread.timings = this_round, defaultdict(list)
         for index, each in enumerate(configs):
-            _thread.timings[describe_config(each)].append(None if result is ON_EVERY_RANK else result.timing(index))
+            # A blocked timing counts as this rank's own. Its peers may expect as many launches of it as they make.
+            timing = candidates.timed.get(index) if result is ON_EVERY_RANK else result.timing(index)
+            _thread.timings[describe_config(each)].append(timing)
     return _thread.timings[wanted].pop(0)
 
 
@@ -131,9 +131,13 @@ def _take_pruned(tuner: Any) -> list[Any]:
 
 def _decide(context: CompileContext, candidates: Candidates, key: dict[str, str], *, may_defer: bool) -> AutotuneResult:
     """`may_defer` is false for a key that has been met before, and given a provisional config in the background."""
-    if reason := candidates.why_on_every_rank():
-        return _tune_on_every_rank(context, candidates, reason)
-    tuning, label = candidates.tuning, f"tuned kernel {candidates.name}"
+    if reason := candidates.why_on_every_rank:
+        _note_not_plain(context, candidates, reason, should_log=context.membership.rank == 0)
+        return _tune_on_every_rank(context, candidates)
+    given, name = _winners_given.setdefault(candidates.tuner, Counter()), results.stable_repr(candidates.identity)
+    # On stock, a tuner whose winners Triton keeps on disk is not timed again.
+    tuning = first = candidates.tuning(repeat=0 if kept_winners.is_keeping() else given[name])
+    label = f"tuned kernel {candidates.name}"
     for _ in candidates.configs:
         timed_here: list[AutotuneResult] = []
         result = results.find(context, tuning)
@@ -141,7 +145,7 @@ def _decide(context: CompileContext, candidates: Candidates, key: dict[str, str]
         if not result or (result is ON_EVERY_RANK and context.provisional is not None):
             if device.is_capturing():
                 return ON_EVERY_RANK
-            if may_defer and tuning is candidates.tuning and (choice := _tune_in_background(candidates)):
+            if may_defer and tuning is first and (choice := _tune_in_background(candidates, tuning)):
                 miss_reasons.note_if_late(context, label, key, is_new=True, warn=context.membership.rank == 0)
                 return choice
             _help_compile(context, candidates, tuning)
@@ -152,10 +156,11 @@ def _decide(context: CompileContext, candidates: Candidates, key: dict[str, str]
             finally:
                 candidates.cancel()
         if result is ON_EVERY_RANK:
-            return _tune_on_every_rank(context, candidates, "its timer or a hook communicates")
-        if may_defer and tuning is candidates.tuning:
+            return _tune_on_every_rank(context, candidates)
+        if may_defer and tuning is first:
             miss_reasons.note_if_late(context, label, key, is_new=result.is_new, warn=bool(timed_here))
         if result.winner in (own.winner for own in timed_here) or candidates.fits(result.winner):
+            given[name] += 1
             return result
         # The tuner's key need not cover every argument that decides what fits the GPU.
         context.faults.warn_once(
@@ -165,13 +170,15 @@ def _decide(context: CompileContext, candidates: Candidates, key: dict[str, str]
         )
         context.stats.add("fallbacks")
         tuning = tuning.next_round()
-    return _measure(candidates, [], None)
+    return ON_EVERY_RANK
 
 
-def _tune_in_background(candidates: Candidates) -> AutotuneResult | None:
+def _tune_in_background(candidates: Candidates, tuning: Tuning) -> AutotuneResult | None:
     context = candidates.context
+    if not (later := background.of(context)):
+        return None
     tune_now = functools.partial(_tune_now, context, candidates.tuner, candidates.bench, candidates.configs)
-    index = tuning.defer(candidates, without_dynamo(tune_now)) if (tuning := background.of(context)) else None
+    index = later.defer(candidates, tuning, without_dynamo(tune_now))
     return None if index is None else AutotuneResult.untimed(index, len(candidates.configs))
 
 
@@ -186,7 +193,7 @@ def _tune_now(context: CompileContext, tuner: Any, bench: Any, configs: list[Any
             return configs[result.winner]
         context.faults.warn_once(
             (candidates.name, "provisional"),
-            f"{candidates.name} keeps its provisional config, since timing it needs all ranks at once. "
+            f"{candidates.name} keeps its provisional config, since one rank cannot time it alone. "
             "Name it in tune_on_every_rank.",
         )
     return None
@@ -199,22 +206,26 @@ def _help_compile(context: CompileContext, candidates: Candidates, tuning: Tunin
         candidates.queue()
 
 
-def _measure(candidates: Candidates, measured: list[AutotuneResult], build: Build | None) -> AutotuneResult:
+def _measure(candidates: Candidates, measured: list[AutotuneResult], build: Build) -> AutotuneResult:
     try:
         measured.append(benchmark.run(candidates, build))
-    except CollectiveAttempted:
+    except (CannotCopy, TimingBlocked) as reason:
+        _note_not_plain(candidates.context, candidates, str(reason), should_log=True)
         return ON_EVERY_RANK
     return measured[-1]
 
 
-def _tune_on_every_rank(context: CompileContext, candidates: Candidates, reason: str) -> AutotuneResult:
+def _tune_on_every_rank(context: CompileContext, candidates: Candidates) -> AutotuneResult:
     """Let each rank time the tuner itself. The candidates are still compiled once, and before any is timed."""
-    if context.membership.rank == 0:
-        _log_once(f"{candidates.name} is timed on every rank, as {reason}")
     if not device.is_capturing():
-        _help_compile(context, candidates, candidates.tuning)
+        _help_compile(context, candidates, Tuning(candidates.name, len(candidates.configs), candidates.identity))
         context.pool.wait_until_idle(context.membership.wait_timeout_s() / 4, lambda: None)
     return ON_EVERY_RANK
+
+
+def _note_not_plain(context: CompileContext, candidates: Candidates, reason: str, *, should_log: bool) -> None:
+    if should_log:
+        _log_once(f"{candidates.name} is timed on every rank, as {reason}")
 
 
 @functools.cache

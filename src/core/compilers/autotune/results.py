@@ -5,14 +5,17 @@ its own hooks as it always does. A result is an entry with one file::
 
     winner.json    {"format": 1, "winner": <index>, "timings": [<for each candidate, as its timer gave it>, ...]}
 
-Coordinate descent has no list of candidates. Its result has one timing, and the winner's values under "config".
+It may also have the sizes that were timed, under "load". Coordinate descent has no list of candidates. Its result has
+one timing, and the winner's values under "config".
 
 A result has two keys. Ranks agree on it under `agreed_key`, which leaves out the problem size, as that may differ
-between them. It is kept for later jobs under `stored_key`, which includes the size.
+between them. Those whose load is unlike the result's go on to agree under the key of the next group. It is kept for
+later jobs under `stored_key`, which includes the size.
 """
 
 import contextlib
 import hashlib
+import itertools
 import json
 import math
 import re
@@ -22,6 +25,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ...cache.entry import Files
+from ...cache.node_cache import Entry
 from ...errors import DamagedEntryError
 from ...exchange.claims import Claims
 from ...exchange.records import State
@@ -30,11 +34,14 @@ from ...utils.faults import user_code
 from ...utils.log import printable
 from .. import device
 from ..context import CompileContext
+from .load import Load, are_alike
 
 FORMAT = 1
 FILE = "winner.json"
 IDLE_HEAD_START_S = 1.0
+_GROUPS_BY_RATIO = 8  # Groups are found one after another, so past this many, ranks are grouped by class of size.
 _STORE_AS = "store-as"  # A second file, within the job: the name under which each node stores the result.
+_FOUND_FOR = "found-for"  # A third: the load of the rank that found a stored result, which may have none of its own.
 
 Timing = float | list[float]
 
@@ -48,6 +55,7 @@ class AutotuneResult:
     is_reusable: bool = True  # False if a candidate failed for a reason that a later job need not meet.
     is_new: bool = True  # False if this node had it from an earlier job.
     config: Mapping[str, int] | None = None
+    load: Load = ()
 
     @classmethod
     def from_timings(cls, timings: Sequence[Any], among: Sequence[int] | None = None) -> "AutotuneResult":
@@ -66,11 +74,12 @@ class AutotuneResult:
             return ON_EVERY_RANK
         if fields["format"] != FORMAT or not 0 <= fields["winner"] < candidates == len(fields["timings"]):
             raise DamagedEntryError(f"{data!r:.80} is not a verdict on {candidates} candidates in format {FORMAT}")
-        return cls(fields["winner"], fields["timings"], config=fields.get("config"))
+        return cls(fields["winner"], fields["timings"], config=fields.get("config"), load=fields.get("load", ()))
 
     def files(self) -> dict[str, bytes]:
         fields = {"format": FORMAT, "winner": self.winner, "timings": self.timings}
-        return {FILE: json.dumps(fields | ({"config": self.config} if self.config else {})).encode()}
+        optional = {name: value for name, value in {"config": self.config, "load": self.load}.items() if value}
+        return {FILE: json.dumps(fields | optional).encode()}
 
     def timing(self, index: int) -> Timing:
         """A candidate's timing, increased if necessary so that a briefly timed loser never beats the winner."""
@@ -81,7 +90,7 @@ class AutotuneResult:
         return [above, *own[1:]] if isinstance(own, list) else above
 
 
-ON_EVERY_RANK = AutotuneResult(-1, (), is_reusable=False)  # Timing needs all ranks, so each times for itself.
+ON_EVERY_RANK = AutotuneResult(-1, (), is_reusable=False)  # One rank cannot time it alone.
 
 
 @dataclass(frozen=True)
@@ -90,14 +99,24 @@ class Tuning:
 
     kernel: str
     candidates: int
-    identity: object  # The ranks for which this is equal get one winner.
+    identity: object  # The ranks for which this is equal get one winner, if their loads are alike.
     conditions: object = ()  # A later job reuses the winner only if this is equal too.
+    load: Load = ()
+    repeat: int = 0  # How often the program has thrown this tuning's winner away, to have it timed again.
 
     def stored_key(self) -> EntryKey:
         return self._key("winner-", self.conditions)
 
-    def agreed_key(self, attempt: int) -> EntryKey:
-        return self._key(JOB_ONLY, attempt)
+    def agreed_key(self, attempt: int, group: int = 0) -> EntryKey:
+        return self._key(JOB_ONLY, (attempt, self.repeat, group if group < _GROUPS_BY_RATIO else self.conditions))
+
+    def is_served_by(self, files: Files, group: int) -> bool:
+        """Whether the result of a group was timed on a load like this one."""
+        result = AutotuneResult.read(files, self.candidates)
+        timed = result.load or json.loads(files.get(_FOUND_FOR, b"[]"))
+        # A rank's own stored result is always used, or it would publish that for every group.
+        has_same_classes = group >= _GROUPS_BY_RATIO or files.get(_STORE_AS) == self.stored_key().name.encode()
+        return result is ON_EVERY_RANK or has_same_classes or are_alike(timed, self.load)
 
     def next_round(self) -> "Tuning":
         """The tuning for those ranks on which this one's winner does not fit."""
@@ -119,14 +138,28 @@ def _parts(timing: Any) -> list[float]:
 def find(context: CompileContext, tuning: Tuning) -> AutotuneResult | None:
     """The result that this job has agreed on, or that an earlier one stored. Never waits for a timing."""
     claims = context.membership.claims()
-    if claims and (entry := context.job_cache.get(tuning.agreed_key(claims.attempt))):
-        return _accept(context, tuning, entry.files)
-    if not (entry := context.cache.get(stored := tuning.stored_key())):
+    if not claims:
+        files = _stored(context, tuning)
+        return _accept(context, tuning, files) if files else None
+    for group in itertools.count():
+        key = tuning.agreed_key(claims.attempt, group)
+        if entry := context.job_cache.get(key):
+            files = entry.files
+        elif files := _stored(context, tuning):
+            files = context.job_cache.publish(key, files)
+        else:
+            break
+        if tuning.is_served_by(files, group):
+            return _accept(context, tuning, files)
+    return None
+
+
+def _stored(context: CompileContext, tuning: Tuning) -> Files | None:
+    key = tuning.stored_key()
+    entry = None if tuning.repeat else context.cache.get(key)
+    if not entry:
         return None
-    files: Files = {**entry.files, _STORE_AS: stored.name.encode()}
-    if claims:
-        files = context.job_cache.publish(tuning.agreed_key(claims.attempt), files)
-    return _accept(context, tuning, files)
+    return {**entry.files, _STORE_AS: key.name.encode(), _FOUND_FOR: json.dumps(tuning.load).encode()}
 
 
 def agree(
@@ -142,31 +175,68 @@ def agree(
     With `idle_first`, a rank that is compiling leaves the claim to one that is not, since a timing waits for its rank's
     compiles. Those that do not get it call `before_waiting`.
     """
-    stored, claims = tuning.stored_key(), context.membership.claims()
-    # With no store, the node's cache is all that its processes share.
-    cache, entry_key = (context.job_cache, tuning.agreed_key(claims.attempt)) if claims else (context.cache, stored)
-    claimed = None
-    if claims and idle_first and not (claimed := _claim_if_idle(context, claims, entry_key)):
-        before_waiting()
-    # Timing synchronises. A pending receive from a rank that then waited for our result would deadlock us.
-    outcome = claimed or cache.get_or_claim(entry_key, before_claim=_synchronize)
-    if isinstance(build := outcome, Build):
-        with build.abandoned_on_error(), contextlib.ExitStack() as stack:
-            stack.callback(context.measuring.discard, build)
-            context.measuring.add(build)
-            files = (result := measure(build)).files()
-            if not (claims or result.is_reusable):
-                build.abandon()
-                cache.stats.add(EntryKind.WINNER.value)
-                return result
-            if claims and result.is_reusable:
-                files[_STORE_AS] = stored.name.encode()
-            outcome = build.publish(files)
-        is_archived = context.archive and not context.settings.archive_read_only
-        if is_archived and context.membership.rank and _STORE_AS in outcome.files:
-            context.cache.publish(stored, _as_stored(outcome.files))  # Rank 0 may never need it, and must archive it.
-    assert not isinstance(outcome, Build)
-    return _accept(context, tuning, outcome.files) if claims else AutotuneResult.read(outcome.files, tuning.candidates)
+    claims = context.membership.claims()
+    if not claims:
+        return _agree_within_node(context, tuning, measure)
+    group = 0
+    while True:
+        key = tuning.agreed_key(claims.attempt, group)
+        claimed = _claim_if_idle(context, claims, key) if idle_first else None
+        if idle_first and not claimed:
+            before_waiting()
+        # Rank 0 may never come to another group's tuning, or to a repeated one.
+        with context.without_grace() if group or tuning.repeat else contextlib.nullcontext():
+            # Timing synchronises. A pending receive from a rank that then waited for our result would deadlock us.
+            outcome = claimed or context.job_cache.get_or_claim(key, before_claim=_synchronize)
+        files = _measure_for_job(context, tuning, measure, outcome) if isinstance(outcome, Build) else outcome.files
+        if tuning.is_served_by(files, group):
+            return _accept(context, tuning, files)
+        group += 1
+
+
+def _measure_for_job(
+    context: CompileContext, tuning: Tuning, measure: Callable[[Build], AutotuneResult], build: Build
+) -> Files:
+    """Returns the first publication, which is another rank's if that took the work over."""
+    with build.abandoned_on_error():
+        result = _measure(context, tuning, measure, build)
+        name = {_STORE_AS: tuning.stored_key().name.encode()} if result.is_reusable else {}
+        files = build.publish(result.files() | name).files
+    is_archived = context.archive and not context.settings.archive_read_only
+    if is_archived and context.membership.rank and _STORE_AS in files:  # Rank 0 may never need it, and must archive it.
+        context.cache.publish(_key_to_store(tuning, files), _as_stored(files))
+    return files
+
+
+def _agree_within_node(
+    context: CompileContext, tuning: Tuning, measure: Callable[[Build], AutotuneResult]
+) -> AutotuneResult:
+    """With no store, the node's cache is all that its processes share."""
+    key = tuning.stored_key()
+    if tuning.repeat:
+        outcome: Entry | Build = Build(context.cache, key, None)
+    else:
+        outcome = context.cache.get_or_claim(key, before_claim=_synchronize)
+    if isinstance(outcome, Entry):
+        return AutotuneResult.read(outcome.files, tuning.candidates)
+    with outcome.abandoned_on_error():
+        result = _measure(context, tuning, measure, outcome)
+        if result.is_reusable:
+            return AutotuneResult.read(outcome.publish(result.files()).files, tuning.candidates)
+    outcome.abandon()
+    context.stats.add(EntryKind.WINNER.value)
+    return result
+
+
+def _measure(
+    context: CompileContext, tuning: Tuning, measure: Callable[[Build], AutotuneResult], build: Build
+) -> AutotuneResult:
+    context.measuring.add(build)
+    try:
+        result = measure(build)
+    finally:
+        context.measuring.discard(build)
+    return result if result is ON_EVERY_RANK else replace(result, load=tuning.load)
 
 
 def _claim_if_idle(context: CompileContext, claims: Claims, entry_key: EntryKey) -> Build | None:
@@ -188,15 +258,18 @@ def _accept(context: CompileContext, tuning: Tuning, files: Files) -> AutotuneRe
     result = AutotuneResult.read(files, tuning.candidates)
     if _STORE_AS not in files:
         return result if result is ON_EVERY_RANK else replace(result, is_reusable=False)
-    entry_key = replace(tuning.stored_key(), name=files[_STORE_AS].decode())
     with context.faults.guard("storing a winner", "a later job tunes again"):
-        entry = context.cache.replace(entry_key, _as_stored(files))
+        entry = context.cache.replace(_key_to_store(tuning, files), _as_stored(files))
         return replace(result, is_new=context.cache.is_from_this_job(entry))
     return result
 
 
+def _key_to_store(tuning: Tuning, files: Files) -> EntryKey:
+    return replace(tuning.stored_key(), name=files[_STORE_AS].decode())
+
+
 def _as_stored(files: Files) -> Files:
-    return {name: data for name, data in files.items() if name != _STORE_AS}
+    return {name: data for name, data in files.items() if name not in (_STORE_AS, _FOUND_FOR)}
 
 
 def _synchronize() -> None:

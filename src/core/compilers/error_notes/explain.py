@@ -98,6 +98,10 @@ def config_of(error: Exception) -> str:
     return str(getattr(error, _CONFIG, ""))
 
 
+def set_config(error: Exception, config: str) -> None:
+    vars(error)[_CONFIG] = config
+
+
 def without_dynamo(function: Callable[..., _T]) -> Callable[..., _T]:
     """Hide a function from Dynamo, which after a graph break tries to compile any frame that holds tensors."""
     dynamo = sys.modules.get("torch._dynamo")

@@ -16,10 +16,10 @@ from ...patches import Patches
 from ...shared_cache import Build
 from ...utils.faults import user_code
 from .. import device
-from ..autotune import communication, conditions, results
+from ..autotune import blocked, communication, conditions, load, results
 from ..autotune.dispatch_modes import hiding_dispatch_modes
 from ..autotune.failures import FailedCandidates
-from ..autotune.results import AutotuneResult, Timing, Tuning
+from ..autotune.results import ON_EVERY_RANK, AutotuneResult, Timing, Tuning
 from ..context import CompileContext, sharing_context
 from . import decisions
 from .graphs import demand
@@ -29,7 +29,7 @@ class _ThreadState(threading.local):
     """What a timing on this thread is answered with, if not with a new agreement."""
 
     def __init__(self) -> None:
-        self.timings: dict[Any, Timing] = {}  # Agreed, and not yet asked for by Inductor.
+        self.timings: dict[Any, Timing | None] = {}  # Not yet asked for by Inductor. This rank times a `None`.
         self.fixed_timing: Timing | None = None
 
 
@@ -60,8 +60,8 @@ def _bench(original: Callable[..., Any], tuner: Any, launcher: Any, /, *args: An
                 # A search that has no hook of its own tries one new launcher at a time.
                 launchers = list(tuner.launchers) if launcher in tuner.launchers else [launcher]
                 _thread.timings = _agree(context, original, tuner, launchers, args, kwargs)
-            if launcher in _thread.timings:
-                return _thread.timings.pop(launcher)
+            if (timing := _thread.timings.pop(launcher, None)) is not None:
+                return timing
     return original(tuner, launcher, *args, **kwargs)
 
 
@@ -96,17 +96,24 @@ def _source_of(filename: str | None, kernel_source: str) -> str:
 
 def _agree(
     context: CompileContext, bench: Any, tuner: Any, launchers: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> dict[Any, Timing]:
+) -> dict[Any, Timing | None]:
+    timed: dict[Any, Timing] = {}
+
     def measure(build: Build) -> AutotuneResult:
         # A busy host skews Inductor's timer, and a warm-up pass may have left candidates compiling.
         context.pool.wait_until_idle(context.membership.wait_timeout_s() / 4, build.progress)
-        timings, failures = [math.inf] * len(launchers), FailedCandidates(tuner.fn.__name__, len(launchers))
+        failures = FailedCandidates(tuner.fn.__name__, len(launchers))
         report_work = demand.work_reporter(context)
         for index, launcher in enumerate(launchers):
             report_work()
-            with failures.catching(index), user_code(), hiding_dispatch_modes():
-                timings[index] = bench(tuner, launcher, *args, **kwargs)
+            watch = blocked.watching(context, build) if tuner.custom_kernel else contextlib.nullcontext()
+            try:
+                with watch, failures.catching(index), user_code(), hiding_dispatch_modes():
+                    timed[launcher] = bench(tuner, launcher, *args, **kwargs)
+            except blocked.TimingBlocked:
+                return ON_EVERY_RANK
             build.progress()
+        timings = [timed.get(launcher, math.inf) for launcher in launchers]
         is_reusable = failures.are_deterministic()
         failures.raise_or_warn(context.faults, timings)
         return replace(AutotuneResult.from_timings(timings), is_reusable=is_reusable)
@@ -114,6 +121,8 @@ def _agree(
     tuning = tuning_of(tuner, launchers, args)
     with context.without_grace():
         result = results.find(context, tuning) or results.agree(context, tuning, measure, idle_first=True)
+    if result is ON_EVERY_RANK:
+        return {launcher: timed.get(launcher) for launcher in launchers}
     if not result.is_reusable:
         tuner.save_cache_hook = None  # Inductor would keep the winner in its own cache.
     return {launcher: result.timing(index) for index, launcher in enumerate(launchers)}
@@ -121,7 +130,7 @@ def _agree(
 
 def tuning_of(tuner: Any, launchers: list[Any], args: tuple[Any, ...]) -> Tuning:
     reuse_conditions = (conditions.of_arguments(args), conditions.of_environment())
-    return Tuning(tuner.fn.__name__, len(launchers), _identity(tuner, launchers), reuse_conditions)
+    return Tuning(tuner.fn.__name__, len(launchers), _identity(tuner, launchers), reuse_conditions, load.of(args))
 
 
 def _identity(tuner: Any, launchers: list[Any]) -> tuple[Any, ...]:

@@ -6,7 +6,8 @@ as written, so a mistake costs a needless copy, and never corrupts a tensor.
 
 import ast
 import inspect
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from .references import is_jit, module_of, scope_of
@@ -19,6 +20,8 @@ _PASSES_POINTER_ON = {
 }
 _DESCRIBES_POINTER = {"dtype", "type", "shape", "strides", "block_shape", "block_type", "numel"}
 _MAX_CALL_DEPTH = 16
+# An address that was an integer, or that is inside a descriptor which the program has filled in.
+_MAKES_POINTER = re.compile("pointer_type|_descriptor_store|reinterpret_tensor_descriptor")
 
 Pointers = frozenset[str]
 _NONE: Pointers = frozenset()
@@ -27,6 +30,11 @@ _Calls = dict[object, "_Function"]  # The calls analysed so far, by callee and a
 
 def written_by(kernel: Any, pointers: Collection[str]) -> Pointers:
     return _Function(kernel, {name: frozenset([name]) for name in pointers}, 0, {}).written
+
+
+def reaches_other_memory(kernel: Any, sources: Iterable[str], large_integers: Collection[str]) -> bool:
+    """Whether it may write through an address that does not come from a pointer argument."""
+    return any(map(_MAKES_POINTER.search, sources)) or bool(large_integers and written_by(kernel, large_integers))
 
 
 class _Function:
@@ -80,6 +88,8 @@ class _Function:
         if not (given := self._pointers_in(node.func).union(*positional, *named.values())):
             return _NONE
         callee = self._global(node.func)
+        if callee is not None and module_of(callee) == "triton.language.random":
+            return _NONE
         if is_jit(callee) and self._depth < _MAX_CALL_DEPTH and _binds_plainly(node, callee):
             bound = dict(zip(inspect.signature(callee.fn).parameters, positional, strict=False)) | named
             if (key := (id(callee), frozenset(bound.items()))) not in self._calls:

@@ -3,7 +3,6 @@
 import os
 import shutil
 import threading
-import types
 
 import pytest
 import torch
@@ -143,19 +142,10 @@ class WithOwnSearch(Autotuner):
         self.best_config = min(kernels.configs((8, 16, 2048)), key=lambda c: self._bench(*args, config=c, **kwargs))
 
 
-def defined_after_activation():
-    class WithOwnBench(Autotuner):
-        def _bench(self, *args, config, **meta):
-            return [os.urandom(1)[0] + 1.0] * 3
-
-    return WithOwnBench
-
-
-@pytest.mark.parametrize("kind", [WithOwnRun, WithOwnPruning, WithOwnSearch, defined_after_activation])
-def test_subclasses_agree(cluster, kind):
+@pytest.mark.parametrize("kind", [WithOwnRun, WithOwnPruning, WithOwnSearch])
+def test_subclasses_that_leave_the_timing_alone_agree(cluster, kind):
     def make():
-        tuner_class = kind if isinstance(kind, type) else kind()
-        return tuner_class(kernels.scale, kernels.scale.arg_names, kernels.configs(), ["n"], None, None)
+        return kind(kernels.scale, kernels.scale.arg_names, kernels.configs(), ["n"], None, None)
 
     outcome = cluster.run(tuning(make), ranks=2, nodes=2)
     assert len(winners_of(outcome)) == 1
@@ -192,32 +182,6 @@ def test_an_update_in_place_has_the_effect_of_one_launch_on_every_rank(cluster, 
         return whole.sum().item()
 
     assert cluster.run(scenario, ranks=2).values == [64 if library else 64 * 7] * 2
-
-
-@needs_triton_3
-def test_an_argument_too_large_to_copy_is_named(cluster):
-    def scenario(rank):
-        from compile_once.core.utils import resources
-
-        resources.free_memory = lambda: 0
-        with compile_once.activate():
-            kernels.launch_tuned(kernels.tuned(), x=torch.zeros(1 << 20))
-
-    assert "no room to copy argument x of scale" in cluster.run(scenario).log
-
-
-@pytest.mark.any_stack
-def test_memory_that_no_tensor_argument_spans_is_named(cluster):
-    def scenario(rank):
-        values = torch.ones(32)
-        foreign = types.SimpleNamespace(data_ptr=values.data_ptr, dtype=values.dtype)
-        with compile_once.activate():
-            kernels.launch_tuned(kernels.tuned(kernels.configs((32, 64))), x=foreign)
-            triton.autotune(kernels.configs((32, 64)), [])(kernels.indirect)[(1,)](torch.tensor([values.data_ptr()]))
-
-    first, second = cluster.run(scenario).warnings
-    assert "the memory behind argument x of scale" in first
-    assert "the memory behind argument addresses of indirect" in second
 
 
 @pytest.mark.any_stack

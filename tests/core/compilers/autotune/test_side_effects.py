@@ -1,18 +1,13 @@
 """The program cannot tell that only one rank times a tuner's candidates. Timings are made up."""
 
-import itertools
 import shutil
 
 import pytest
 import torch
 import torch.distributed as dist
-import triton
-from hypothesis import given
-from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import compile_once
-from compile_once.core.compilers.autotune import snapshot
 from compile_once.core.compilers.source.written_arguments import written_by
 from rig import kernels, pointer_kernels
 from rig.stack import TORCH, TRITON, needs_triton_3
@@ -88,23 +83,6 @@ def test_a_warm_up_keeps_the_ranks_of_a_tuner_that_communicates_in_step(cluster,
     assert outcome.values == [({3}, 30, True)] * 3 and not outcome.warnings
 
 
-@needs_hooks
-@pytest.mark.parametrize(("case", "timers"), [("setting", 2), ("system scope", 2), ("quiet hooks", 1)])
-def test_only_a_kernel_that_is_named_or_reaches_other_gpus_is_timed_on_every_rank(cluster, case, timers):
-    def scenario(rank):
-        with compile_once.activate(leader_grace_s=60, tune_on_every_rank="other, sca*" * (case == "setting")):
-            rank.init_group()
-            hooks = {"pre_hook": lambda arguments, reset_only=False: dist.get_rank() + arguments["x"].sum()}
-            kernel = pointer_kernels.signalling if case == "system scope" else kernels.scale
-            kernels.launch_tuned(triton.autotune(kernels.configs(BLOCKS), [], **hooks)(kernel))
-            rank.meet("done")
-        return bool(rank.gpu.timed)
-
-    outcome = cluster.run(scenario, ranks=2, nodes=2)
-    assert sum(outcome) == timers
-    outcome.assert_compiled_once(len(BLOCKS))
-
-
 class Recording(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -151,47 +129,9 @@ def test_a_first_tuning_inside_selective_checkpointing_leaves_the_gradient_right
     torch.testing.assert_close(cluster.run(scenario)[0], torch.ones(32).cos())
 
 
-@pytest.mark.any_stack
-@given(
-    st.lists(st.tuples(st.integers(1, 4), st.integers(0, 9)), max_size=3),
-    st.integers(0, 5),
-    st.sampled_from([torch.int8, torch.bfloat16, torch.float64]),
-)
-def test_putting_an_argument_back_touches_its_own_elements_and_no_others(dimensions, offset, dtype):
-    buffer = torch.zeros(100, dtype=dtype)
-    shape, strides = [size for size, _ in dimensions], [stride for _, stride in dimensions]
-    with snapshot.restoring({"x": buffer.as_strided(shape, strides, offset)}, ["x"], has_hooks=False):
-        buffer.fill_(7)
-    own = {offset + sum(map(int.__mul__, index, strides)) for index in itertools.product(*map(range, shape))}
-    assert buffer.tolist() == [0 if index in own else 7 for index in range(100)]
-
-
 def test_the_written_arguments_are_found_through_loops_and_helpers():
     written = written_by(pointer_kernels.many_ways, pointer_kernels.many_ways.arg_names[:-1])
     assert written == {"plain", "returned", "in_helper", "atomic", "late", "unknown"}
-
-
-@needs_hooks
-def test_only_what_the_kernel_or_a_hook_writes_is_copied(cluster):
-    def scenario(rank):
-        def count(arguments, exception):
-            arguments["counter"].add_(1)
-
-        source, counter, target = (torch.zeros(128) for _ in range(3))
-
-        def effect(*_):
-            target.add_(1)
-            if len(rank.gpu.launches) == 1:
-                source.numpy().fill(7)  # As a prefetcher on another thread would.
-
-        rank.gpu.effect = effect
-        with compile_once.activate():
-            triton.autotune(kernels.configs(BLOCKS), [], post_hook=count)(pointer_kernels.copy_over)[(1,)](
-                source, counter, target
-            )
-        return [each[0].item() for each in (source, counter, target)]
-
-    assert cluster.run(scenario)[0] == [7, 0, 1]
 
 
 @pytest.mark.parametrize("warm_up", [False, pytest.param(True, marks=needs_triton_3)])

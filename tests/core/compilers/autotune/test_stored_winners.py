@@ -7,7 +7,7 @@ import torch
 import triton
 
 import compile_once
-from rig import inductor, kernels
+from rig import inductor, kernels, pointer_kernels
 from rig.stack import TORCH, needs_triton_3
 
 NO_WORKERS = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
@@ -42,13 +42,63 @@ def test_a_winner_of_another_job_is_reused_only_for_work_of_like_size(cluster, h
 
 
 @pytest.mark.any_stack
-def test_ranks_with_work_of_different_sizes_agree_and_the_winner_is_stored_for_the_size_that_was_timed(cluster):
+def test_ranks_with_unlike_loads_have_a_winner_each_and_both_are_archived(cluster):
     archive = {"archive": cluster.folder / "archive"}
-    assert cluster.run(tuning_on([LARGE, SMALL], **archive), ranks=2, nodes=2).values == [(1024, True), (1024, False)]
+    assert cluster.run(tuning_on([LARGE, SMALL], **archive), ranks=2, nodes=2).values == [(1024, True), (32, True)]
     shutil.rmtree(cluster.folder / "node0")
-    assert cluster.run(tuning_on(LARGE, **archive))[0] == (1024, False)
-    assert cluster.run(tuning_on(SMALL, **archive))[0] == (32, True)
+    assert [cluster.run(tuning_on(size, **archive))[0] for size in (LARGE, SMALL)] == [(1024, False), (32, False)]
     assert not [pack for pack in archive["archive"].rglob("*.pack") if b"agreed-" in pack.read_bytes()]
+
+
+@needs_triton_3
+@pytest.mark.parametrize("how", ["tensor", "grid", "integer"])
+def test_loads_are_judged_by_their_ratio_to_the_one_that_was_timed(cluster, how):
+    """8,000 and 8,400 are in different classes of size, and so are 500,000 and 600,000."""
+    outcome = cluster.run(tuning_on([8000, 8400, 31_000, 500_000, 600_000], how=how), ranks=5, nodes=2)
+    has_timed = [timed for _, timed in outcome]
+    assert has_timed[:3] == [True, False, False] and sum(has_timed[3:]) == 1
+
+
+@needs_triton_3
+def test_a_stored_winner_serves_a_peer_only_if_that_is_near_the_load_that_was_timed(cluster):
+    cluster.run(tuning_on(2100))
+    assert cluster.run(tuning_on([8000, 8300, 31_000]), ranks=3).values == [(1024, False), (1024, False), (1024, True)]
+
+
+@needs_triton_3
+def test_a_seed_an_offset_or_a_list_of_lengths_that_differs_by_rank_is_no_other_load(cluster):
+    def scenario(rank):
+        with compile_once.activate(leader_grace_s=60):
+            rank.init_group()
+            tuner = triton.autotune(kernels.configs((32, 64)), [])(pointer_kernels.noise)
+            lengths = torch.ones(3 + 500 * rank.index, dtype=torch.int32)
+            tuner[(1,)](torch.ones(LARGE), lengths, 4096 * rank.index + 16, (1 << 30) * rank.index + 16)
+            rank.meet("done")
+        return bool(rank.gpu.timed)
+
+    assert cluster.run(scenario, ranks=2).values == [True, False]
+
+
+@needs_triton_3
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_clearing_a_tuners_cache_tunes_again_and_the_new_winner_is_kept(cluster, ranks):
+    def scenario(rank, best_blocks):
+        winners = []
+        with compile_once.activate():
+            if ranks > 1:
+                rank.init_group()
+            tuner = kernels.tuned(kernels.configs((32, 64)))
+            for best in best_blocks:
+                rank.gpu.milliseconds = lambda launch, best=best: 1 + (best != launch.BLOCK)
+                tuner.cache.clear()
+                winners.append(kernels.launch_tuned(tuner))
+            rank.meet("done")
+        return winners, len(rank.gpu.timed)
+
+    outcome = cluster.run(lambda rank: scenario(rank, [32, 64, 32, 64]), ranks=ranks, nodes=ranks)
+    assert [winners for winners, _ in outcome] == [[32, 64, 32, 64]] * ranks
+    assert sum(timed for _, timed in outcome) == 4 * 2
+    assert cluster.run(lambda rank: scenario(rank, [32]), ranks=ranks, nodes=ranks).values == [([64], 0)] * ranks
 
 
 def test_a_stored_winner_that_no_longer_fits_is_replaced_by_an_agreed_one(cluster):
