@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 
 from ...reporting.stats import Stats
 from ...utils.signals import suppress
+from . import interrupt
 
 _CLOSE_S = 30.0
 Task = Callable[[], None]
@@ -23,6 +24,7 @@ class CompileThreadPool:
         self._queue: dict[str, Task] = {}
         self._unfinished: set[str] = set()
         self._threads: set[threading.Thread] = set()
+        interrupt.keep_exit_status()
 
     @property
     def running(self) -> int:
