@@ -5,7 +5,7 @@ import functools
 import inspect
 import os
 from collections.abc import Callable
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import wrapt
@@ -80,6 +80,8 @@ class Patches:
         found = inspect.getattr_static(owner, name)
         binder = type(found) if isinstance(found, staticmethod | classmethod) else None
         original = found.__func__ if binder else found
+        if not binder and isinstance(found, wrapt.FunctionWrapper):  # Only through its class does it find `self`.
+            original = getattr(owner, name)
         if getattr(original, _HOOK, None) == (self, hook):  # The module imported it from one that we had patched.
             return
 
@@ -111,6 +113,13 @@ class Patches:
         """Undo the changes, last first. One that fails does not stop the others."""
         self.live = False
         self._undo.close()
+
+
+def without_hook(function: Any) -> Any:
+    """What `Patches.around` has wrapped. Another package's wrapper may have copied our mark, but not our globals."""
+    while type(function) is FunctionType and function.__globals__ is globals():
+        function = function.__wrapped__  # type: ignore[attr-defined]
+    return function
 
 
 def _fits_signature(hook: Callable[..., Any]) -> Callable[..., bool]:

@@ -6,6 +6,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+import wrapt
 
 import compile_once
 from compile_once.core import patch_table, patch_targets
@@ -61,6 +62,18 @@ def test_a_call_that_a_hook_does_not_take_goes_to_the_original():
         patches.around(owner, "time", lambda original, module: "ours")
         assert [owner.time(1), owner.time(module=1)] == ["ours"] * 2
         assert [owner.time(1, True), owner.time(1, skip_cache=False)] == ["stock"] * 2
+
+
+@pytest.mark.any_stack
+def test_a_method_that_another_package_has_wrapped_still_gets_its_instance():
+    class Pool:
+        def submit(self, job):
+            return self, job
+
+    wrapt.wrap_function_wrapper(Pool, "submit", lambda submit, _, args, kwargs: submit(args[0] + 1))
+    with Patches() as patches:
+        patches.around(Pool, "submit", lambda original, pool, job: original(pool, job * 2))
+        assert (pool := Pool()).submit(3) == (pool, 7)
 
 
 def lose_two_targets():
