@@ -65,9 +65,23 @@ _TRITON_CODEGEN = "torch._inductor.codegen.triton:TritonScheduling"
 _GRAPH_COMPILE = "torch._functorch._aot_autograd.graph_compile"
 _C10D = "torch.distributed.distributed_c10d"
 
-# Triton's compiler. `compile` itself is not patched: kernels keep references to it, and a worker is already inside it
-# when its hooks are installed.
-KERNEL_NAME = Patch("sharing of kernels", Target(f"{_COMPILER}:ASTSource.hash"))
+# Triton's compiler. `compile` itself is not patched, since kernels keep references to it.
+_KERNELS = "sharing of kernels"
+KERNEL_NAME = Patch(_KERNELS, Target(f"{_COMPILER}:ASTSource.hash"))
+KERNEL_CACHE = Patch(_KERNELS, Target(f"{_COMPILER}:get_cache_manager"))
+LAUNCHER_CACHE = Patch(
+    "sharing of launchers",
+    Target("triton.runtime.build:get_cache_manager", since=(3, 4)),
+    Target("triton.backends.nvidia.driver:get_cache_manager", since=(3, 0), until=(3, 3)),
+    Target("triton.backends.amd.driver:get_cache_manager", since=(3, 0), until=(3, 3)),
+    Target("triton.compiler.make_launcher:get_cache_manager", until=(2, 3)),
+    Target("triton.runtime.driver:get_cache_manager", until=(2, 3)),
+)
+DEBUG_FOLDERS = Patch(
+    "stock name for a kernel's dump and override folders",
+    Target(f"{_COMPILER}:get_dump_manager", since=(3, 0)),
+    Target(f"{_COMPILER}:get_override_manager", since=(3, 0)),
+)
 _STAGES = "compiling in workers, dropping of candidates, or note on a failed compile"
 FRONT_END = Patch(
     _STAGES,
@@ -132,6 +146,15 @@ POOL_USE = Patch(
     Target(f"{_ASYNC_COMPILE}:AsyncCompile.use_process_pool", since=(2, 7)),
 )
 OWN_KERNELS = Patch(_POOLS, Target(f"{_ASYNC_COMPILE}:AsyncCompile.triton", since=(2, 4)))
+WORKER_JOB = Patch(
+    "sharing by Inductor's workers",
+    Target("torch._inductor.compile_worker.subproc_pool:SubprocPool.submit", since=(2, 4)),
+)
+BINARY_FOLDER = Patch(
+    "bundling of kernels with a cached graph",
+    Target("torch._inductor.triton_bundler:triton_cache_dir", since=(2, 6)),
+    Target(f"{_HEURISTICS}:triton_cache_dir", since=(2, 7)),
+)
 _INDUCTOR_TUNING = "shared tuning of Inductor's kernels"
 INDUCTOR_BENCH = Patch(
     _INDUCTOR_TUNING,
@@ -268,10 +291,6 @@ WRAPPING_ERRORS = Patch(
     Target("torch._dynamo.exc:BackendCompilerFailed.__init__"),
     Target("torch._inductor.exc:InductorError.__init__", since=(2, 7)),
 )
-PRECOMPILE = Patch(
-    "`torch.compiler.precompile` while the library is active",
-    Target("torch.compiler._triton_runtime_cache:runtime_cache_root", since=(2, 16)),
-)
 
 # The rest of torch, and Python.
 PROCESS_GROUP = Patch("joining of the store before the first barrier", Target(f"{_C10D}:_update_default_pg"))
@@ -282,6 +301,11 @@ PROBE_BACKWARD = Patch(
     "restoring of gradients after a probe of `choose()`", Target("torch.autograd:backward"), is_temporary=True
 )
 SUBPROCESS = Patch("guard on a fork beside a starting subprocess", Target("subprocess:Popen.__init__"))
+SPAWNED_PROCESS = Patch(
+    "sharing by spawned processes",
+    Target("multiprocessing.process:BaseProcess._config", is_new=True),
+    is_temporary=True,
+)
 AST_PARSE = Patch("guard on two threads that parse at once", Target("ast:parse", pythons=((3, 11, 0), (3, 11, 7))))
 
 # Trainers and data.

@@ -1,7 +1,6 @@
 """The state that the compiler hooks of one process work with."""
 
 import contextlib
-import importlib
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -20,11 +19,12 @@ from ..reporting.stats import Stats
 from ..settings import Settings
 from ..shared_cache import JobOnlyCache, SharedCache
 from ..utils.faults import Faults
-from . import ir, torch_caches
+from ..utils.signals import suppress
+from . import ir, torch_caches, user_manager
 from .pool.processes import WorkerProcesses
 from .pool.queue import CompileQueue
 from .pool.threads import CompileThreadPool
-from .versions import MANAGER_VARIABLE, stack_id
+from .versions import CACHE_VARIABLE, stack_id
 
 
 class CompileContext:
@@ -37,14 +37,10 @@ class CompileContext:
         stats: Stats,
         faults: Faults,
         phases: Phases,
-        user_manager: type | None = None,
     ) -> None:
         self.membership, self.stats, self.faults, self.phases = membership, stats, faults, phases
         self.settings = Settings(**worker_env.settings)
-        self.user_manager: Any = user_manager or _import_manager(worker_env.user_value(MANAGER_VARIABLE))
-        # A user's own cache is read by stock processes too, which expect whole entries.
-        is_ir_wanted = self.settings.keep_ir or self.settings.verify or self.user_manager is not None
-        self.keeps_ir = is_ir_wanted or not ir.can_rebuild()
+        self.worker_env = worker_env
         archives = Archives(*worker_env.archives)
         locations = {address: ArchiveLocation(address, worker_env, faults, stats) for address in archives if address}
         readers = {address: ArchiveReader(location, membership.claims) for address, location in locations.items()}
@@ -65,7 +61,6 @@ class CompileContext:
             archive=self.archive.read if self.archive else None,
             read_only=self.read_only,
             usage=Usage(root.parent, run_dir),
-            has_other_writers=self.user_manager is not None,
             **common,
         )
         self.job_cache = JobOnlyCache(run_dir / "agreements", run_dir, to_send=dict, **common)
@@ -88,6 +83,19 @@ class CompileContext:
         self.install_lock = threading.Lock()
         # Where a spawned worker records its hooks. A rank's belong to its `Activation`.
         self.worker_hooks = None if self.is_rank else Patches(quiet=True)
+
+    @property
+    def user_manager(self) -> Any:
+        """The class of the cache manager that the program has given Triton by now, if any."""
+        with suppress(Exception):  # Triton raises this error at the next compile.
+            return user_manager.chosen()
+        return None
+
+    @property
+    def keeps_ir(self) -> bool:
+        """A user's own cache is read by stock processes too, which expect whole entries."""
+        is_asked_for = self.settings.keep_ir or self.settings.verify
+        return is_asked_for or self.user_manager is not None or ir.has_listener() or not ir.can_rebuild()
 
     def without_grace(self) -> contextlib.AbstractContextManager[None]:
         """In the block, work goes to the first rank that needs it. Rank 0 may be busy elsewhere for a long time."""
@@ -119,15 +127,11 @@ def current_context() -> CompileContext | None:
 
 
 def sharing_context() -> CompileContext | None:
-    """The context, unless torch has taken Triton's cache over. The hooks then behave as stock does."""
+    """The context, unless Triton's cache is left to torch or to the user's manager. The hooks then act as stock."""
     context = current_context()
-    return None if context is None or torch_caches.has_taken_over(str(context.cache.root)) else context
-
-
-def user_manager() -> Any:
-    """The class of the cache manager that the user had configured, if any."""
-    context = current_context()
-    return context.user_manager if context else None
+    if context is None or torch_caches.has_taken_over(context.worker_env.our_value(CACHE_VARIABLE)):
+        return None
+    return None if user_manager.why_not_plain() else context
 
 
 def set_context(context: CompileContext | None) -> None:
@@ -144,10 +148,3 @@ def reset_context_after_fork() -> None:
     global _current, _lock
     _inherited.append(_current)
     _current, _lock = None, threading.RLock()
-
-
-def _import_manager(path: str | None) -> Any:
-    if not path or path.startswith(__package__):  # Our own manager is left over from a job that has ended.
-        return None
-    module, _, name = path.partition(":")
-    return getattr(importlib.import_module(module), name)

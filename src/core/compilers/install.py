@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -21,7 +22,7 @@ from ..utils.text import plural
 from . import versions
 from .inductor import async_compile
 from .locations import INDUCTOR, TRITON, CompilerCache, triton_cache_dir
-from .versions import CACHE_VARIABLE, INDUCTOR_VARIABLE, MANAGER_VARIABLE
+from .versions import CACHE_VARIABLE, INDUCTOR_VARIABLE
 
 _UNSHARED = "kernels are not shared, and each rank has a cache folder of its own"
 
@@ -33,7 +34,6 @@ class CompilerHooks:
         self.worker_env: WorkerEnv | None = None
         self.stock_dir: Path | None = None  # Where stock Triton's cache is, if the job does not read it.
         self.placements: dict[str, Placement] = {}
-        self.user_manager: type | None = None
         self._settings, self._patches, self._faults = settings, patches, faults
         self._variables: dict[str, tuple[str, str | None]] = {}
 
@@ -75,7 +75,7 @@ class CompilerHooks:
             select_algorithm,
         )
         from .inductor.graphs import hooks as graph_hooks
-        from .triton import cache_manager
+        from .triton import children
         from .triton import hooks as triton_hooks
 
         _warn_of_earlier_kernels(triton_hooks.compiled_so_far)
@@ -83,10 +83,8 @@ class CompilerHooks:
         root = run_dir.path.parent.parent
         patches.on_undo(run_dir.remove)
         triton_hooks.install(patches)
-        self.user_manager = triton_hooks.select_manager(patches)
-        # Inductor loads binaries from this folder directly, and under `verify` a rank must run those that it built.
-        self._set_variable(patches, CACHE_VARIABLE, str(run_dir.path / "own" if self._settings.verify else root))
-        self._set_variable(patches, MANAGER_VARIABLE, cache_manager.PATH)
+        children.install(patches)
+        self._set_stock_folder(patches, run_dir.path, root)
         self._variables |= async_compile.WorkerPools(patches, self._faults, share_of_cpus).variables
         settings = dataclasses.asdict(self._settings)
         archives = archives_of(self._settings, self.placements[TRITON.name], self.placements[INDUCTOR.name])
@@ -100,6 +98,25 @@ class CompilerHooks:
         for hooks in (pad_mm, select_algorithm, fusion, coordinate_descent, compile_tasks, final_kernels, graph_hooks):
             hooks.install(patches)
         autotune_hooks.install(patches)
+
+    def _set_stock_folder(self, patches: Patches, run_dir: Path, root: Path) -> None:
+        """Choose where Triton's own manager writes, as in a child without our hooks. It must not be among our entries.
+
+        The variable is set even if the folder stays, or Inductor would set it, and a later activation would follow.
+        """
+        found = self.placements[TRITON.name]
+        if self._settings.verify:  # A rank must run the binaries that it built.
+            folder = run_dir / "own"
+        elif found.reason or self._settings.cache_dir:
+            folder = root / ".stock"
+        else:
+            folder = found.wanted
+        self._set_variable(patches, CACHE_VARIABLE, str(folder))
+        knobs = sys.modules.get("triton.knobs")
+        overrides = vars(knobs.cache) if knobs else {}
+        if "dir" in overrides:  # It would win over the variable.
+            chosen = overrides.pop("dir")
+            patches.on_undo(lambda: overrides.setdefault("dir", chosen))
 
     def read_only_folder(self, compiler: str) -> Path | None:
         return self.placements[compiler].read_only if compiler in self.placements else None

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..cache.entry import Files
@@ -23,6 +23,12 @@ def is_read_back() -> bool:
     return bool(knobs.compilation.use_ir_loc if knobs else os.environ.get("USE_IR_LOC"))
 
 
+def has_listener() -> bool:
+    """A listener to Triton's compiles is given the paths of a kernel's files, and may read its IR from them."""
+    knobs = sys.modules.get("triton.knobs")
+    return bool(knobs and knobs.compilation.listener)
+
+
 def can_rebuild() -> bool:
     """Before `AsmDict`, a compiled kernel does not keep the source that a rebuild needs."""
     return hasattr(sys.modules.get("triton.compiler.compiler"), "AsmDict")
@@ -31,23 +37,48 @@ def can_rebuild() -> bool:
 class LazyAsm(dict[str, Any]):
     """The `asm` of a kernel that came without IR. It compiles the kernel again if the IR is read."""
 
-    def __init__(self, original: dict[str, Any], rebuild: Callable[[], dict[str, Any]]) -> None:
+    def __init__(self, original: dict[str, Any], rebuild: Callable[[], dict[str, Any]], *, is_exported: bool) -> None:
         super().__init__(original)
         self._original = original
         self._rebuild: Callable[[], dict[str, Any]] | None = rebuild
+        self._is_exported = is_exported
 
     def __missing__(self, stage: str) -> Any:
-        self._fill(stage)
-        return self[stage] if stage in self else self._original[stage]
+        return super().__getitem__(stage) if stage in self else self._original[stage]
+
+    def __contains__(self, stage: object) -> bool:
+        if stage in STAGES:
+            self._fill()
+        return super().__contains__(stage)
 
     def get(self, stage: str, default: Any = None) -> Any:
-        self._fill(stage)
+        if stage in STAGES:
+            self._fill()
         return super().get(stage, default)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self._original), (dict(self),)
+    def __iter__(self) -> Iterator[str]:
+        self._fill()
+        return super().__iter__()
 
-    def _fill(self, stage: str) -> None:
-        if stage in STAGES and self._rebuild:
+    def keys(self) -> Any:
+        self._fill()
+        return super().keys()
+
+    def values(self) -> Any:
+        self._fill()
+        return super().values()
+
+    def items(self) -> Any:
+        self._fill()
+        return super().items()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle cannot rebuild, and Inductor's workers send every kernel so. Only an exported one needs its IR."""
+        if self._is_exported:
+            self._fill()
+        return type(self._original), (dict(super().items()),)
+
+    def _fill(self) -> None:
+        if self._rebuild:
             self.update({name: text for name, text in self._rebuild().items() if name in STAGES})
             self._rebuild = None

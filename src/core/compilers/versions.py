@@ -8,7 +8,7 @@ import sys
 import sysconfig
 from typing import Any
 
-from ..patch_table import KERNEL_NAME, version_of
+from ..patch_table import KERNEL_CACHE, KERNEL_NAME, version_of
 from ..patch_targets import Namespace, owner_of
 
 OLDEST_TRITON = (2, 3)
@@ -41,7 +41,7 @@ def why_unsupported() -> str | None:
         for name in names:
             if not hasattr(sys.modules.get(module), name):
                 return f"Triton {triton.__version__} has no {module}.{name}"
-    for target in KERNEL_NAME.targets:
+    for target in (*KERNEL_NAME.targets, *KERNEL_CACHE.targets):
         if not owner_of(target, sys.modules[target.module]):
             return f"Triton {triton.__version__} has no {target.path.replace(':', '.')}"
     return None

@@ -59,6 +59,9 @@ class WorkerEnv:
     def journal(self) -> Path:
         return self.run_dir / "journal"
 
+    def our_value(self, variable: str) -> str:
+        return self.variables[variable][0]
+
     def user_value(self, variable: str) -> str | None:
         return self.variables[variable][1] if variable in self.variables else None
 

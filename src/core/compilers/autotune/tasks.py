@@ -12,7 +12,7 @@ from .. import device
 from ..context import CompileContext
 from ..error_notes import explain
 from ..pool.threads import Task
-from ..triton import compile_state
+from ..triton import compile_state, kernel_key
 from ..triton.candidate_stages import CandidateCompile
 from .drops import Drop, Drops, Reason
 
@@ -29,7 +29,9 @@ class CompileTasks:
         self.drops = Drops(context, self.keys, device.shared_memory() if may_drop else None)
 
     def add(self, index: int, compile_it: functools.partial[object]) -> None:
-        if key := compile_state.key_of(compile_it):
+        """A candidate that gets no key here is compiled on the caller's thread, when it is timed."""
+        key = compile_state.key_of(compile_it)
+        if key and not kernel_key.needs_callers_thread(compile_it.args[0], self._context.faults):
             self._gpu = self._gpu or (device.driver().get_current_device(), device.driver().get_current_target())
             self.keys[index], self._compiles[index] = key, compile_it
 

@@ -12,12 +12,14 @@ import inspect
 import numbers
 import os
 import textwrap
+import threading
 import types
 import uuid
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import triton.language as tl
+from triton.runtime.jit import JITFunction
 
 from ...utils.signals import suppress
 from ..versions import triton_version
@@ -43,6 +45,7 @@ class KernelConstants:
 
     def __init__(self, kernel: Any, arguments: Mapping[Any, Any]) -> None:
         self.functions: list[Any] = []  # The kernel and its helpers, but for Triton's own.
+        self.runs_user_code = False  # A value comes from Python code, and so may depend on the thread that asks.
         self._missing: set[str] = set()  # One line for each value that Triton's key lacks.
         self._links: set[str] = set()  # Which of the values in Triton's key are the same object.
         self._labels: dict[tuple[int, bool], tuple[str, object]] = {}
@@ -56,6 +59,7 @@ class KernelConstants:
             # Since Triton 3.3 the key has the hash of a function that is an argument, and before that its name.
             self._visit(f"argument {key}", value, in_key=not is_jit(value) or self._triton >= (3, 3), is_direct=True)
         self._read_attributes()
+        self.runs_user_code |= any(_THIS_RUN in line for line in self._missing)
 
     def digest(self) -> str:
         """A hash of what Triton's key lacks. Empty if it lacks nothing."""
@@ -83,7 +87,7 @@ class KernelConstants:
         is_pure = libraries.is_definition(value) and libraries.is_pure(value)
         is_fixed = is_pure or value is getattr(tl, reference.name, _ABSENT)  # Only the installed versions decide it.
         for step in reference.steps:
-            if is_jit(value) or (part := _step(value, step)) is _ABSENT:
+            if is_jit(value) or (part := self._read(value, step)) is _ABSENT:
                 break
             if isinstance(value, types.ModuleType):
                 is_fixed = libraries.is_fixed_module(value)
@@ -178,6 +182,7 @@ class KernelConstants:
         return None
 
     def _visit_fields(self, label: str, value: Any, *, in_key: bool) -> None:
+        self.runs_user_code |= isinstance(value, threading.local)
         shown = {field.name for field in dataclasses.fields(value) if field.repr} if _has_plain_repr(value) else ()
         for name in sorted(_fields_of(value)):
             self._visit(f"{label}.{name}", getattr(value, name), in_key=in_key and name in shown)
@@ -185,6 +190,7 @@ class KernelConstants:
             self._record(label, only_this_process() if " at 0x" in repr(value) else repr(value), in_key=in_key)
 
     def _visit_function(self, label: str, function: Any, *, in_key: bool) -> None:
+        self.runs_user_code |= not isinstance(function, JITFunction)
         function = function if is_jit(function) else inspect.unwrap(function)  # As from `@tl.core.builtin`.
         try:
             source = _source_of(function)
@@ -210,8 +216,12 @@ class KernelConstants:
                 read.update(names)
                 own = vars(holder) if isinstance(holder, types.ModuleType) else _defined_by_user(holder)
                 for name in filter(own.__contains__, names):
-                    if (part := _step(holder, name)) is not _ABSENT:
+                    if (part := self._read(holder, name)) is not _ABSENT:
                         self._visit(f"{label}.{name}", part, in_key=False)
+
+    def _read(self, holder: Any, step: str | tuple[Any]) -> Any:
+        self.runs_user_code |= _is_computed(holder, step)
+        return _step(holder, step)
 
     def _record(self, label: str, text: str, *, in_key: bool) -> None:
         if not in_key:
@@ -235,6 +245,22 @@ def _step(value: Any, step: str | tuple[Any]) -> Any:
     with suppress(Exception):  # Triton meets the same error, if it comes to that line.
         return getattr(value, step) if isinstance(step, str) else value[step[0]]
     return _ABSENT
+
+
+def _is_computed(holder: Any, step: str | tuple[Any]) -> bool:
+    """Whether the step is more than a look-up: a property, a `__getattr__`, or a read of a thread's own value."""
+    if isinstance(holder, tl.constexpr):
+        holder = holder.value
+    if libraries.is_from_triton(holder):
+        return False
+    if not isinstance(step, str):
+        return not isinstance(holder, type) and "__getitem__" in _defined_by_user(holder)
+    stored = inspect.getattr_static(holder, step, _ABSENT)
+    if stored is _ABSENT or isinstance(holder, threading.local):
+        return True
+    if isinstance(stored, property):
+        return not libraries.provides(stored.fget)
+    return "__get__" in _defined_by_user(stored) or "__getattribute__" in _defined_by_user(holder)
 
 
 def _fields_of(value: Any) -> list[str]:

@@ -1,12 +1,14 @@
-"""The cache manager that Triton is given, through which every kernel and launcher passes.
+"""The cache manager that Triton's compiler is given, through which every kernel and launcher passes.
 
 Triton asks with `get_group` or `get_file`; after a miss it builds, and hands the files in with `put` and `put_group`.
 """
 
+import functools
 import hashlib
 import os
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -17,36 +19,42 @@ from triton.runtime.cache import CacheManager, FileCacheManager
 from ...cache.entry import without_cost
 from ...cache.kernel_facts import gpu_name
 from ...cache.node_cache import Entry
+from ...patches import restore_variable
 from ...shared_cache import Build, EntryKey, EntryKind
 from ...utils.files import write_atomic
 from ...utils.log import printable
-from .. import ir
-from ..context import CompileContext, sharing_context, user_manager
-from . import group_file, hooks, kernel_key, miss_reasons, open_builds, verification
+from .. import ir, user_manager
+from ..context import CompileContext, current_context, sharing_context
+from ..versions import CACHE_VARIABLE
+from . import group_file, kernel_key, miss_reasons, open_builds, verification
 from .compile_state import Cancelled, KeyFound, state
 
-PATH = f"{__name__}:SharedCacheManager"
+
+def manager_for(original: Callable[[str], Any], key: str) -> Any:
+    """The hook around `get_cache_manager`. `TRITON_CACHE_MANAGER` stays the user's, and children need not know us."""
+    if context := sharing_context():
+        # The original would make a folder for every key, in a cache that we do not use.
+        encode = getattr(triton_cache, "_base32", None) or getattr(triton_cache, "_base64", str)
+        return SharedCacheManager(context, encode(key), functools.partial(original, key))
+    if state.wants_key_only:
+        raise KeyFound(None)
+    context = current_context()
+    if context and (reason := user_manager.why_not_plain()):
+        context.faults.warn_once("cache manager", f"{reason}. Each rank compiles and tunes, as without compile-once.")
+        # Its ranks may meet in the user's folder, which we have left if it is on a network file system.
+        ours, theirs = context.worker_env.variables[CACHE_VARIABLE]
+        restore_variable(CACHE_VARIABLE, ours=ours, theirs=theirs)
+    return original(key)
 
 
 class SharedCacheManager(CacheManager):  # type: ignore[misc]
     """Triton's cache interface on top of the shared cache. Triton makes one for each key."""
 
-    _context: CompileContext
-
-    def __new__(cls, key: str, **purpose: bool) -> Any:
-        hooks.install_in_worker()  # This is the first of our code that a spawned worker runs.
-        is_cache = not any(purpose.values())  # Triton also makes managers for its dump and override folders.
-        if not is_cache and (stock_hash := kernel_key.take_stock_hash()):
-            get_manager = triton_cache.get_dump_manager if purpose.get("dump") else triton_cache.get_override_manager
-            return get_manager(stock_hash)
-        if not is_cache or not (context := sharing_context()):
-            return (user_manager() or FileCacheManager)(key, **purpose)
-        manager = super().__new__(cls)
-        manager._context = context
-        return manager
-
-    def __init__(self, key: str, **_: bool) -> None:
+    def __init__(self, context: CompileContext, key: str, stock_manager: Callable[[], Any]) -> None:
         self.key = key
+        self._context = context
+        self._stock_manager = functools.cache(stock_manager)  # The user's, or else Triton's own.
+        self._backend = ""  # The digest of its changes, as the compile began.
         self._files: dict[str, bytes] = {}
         self._build: Build | None = None
         self._is_group = False
@@ -54,17 +62,15 @@ class SharedCacheManager(CacheManager):  # type: ignore[misc]
         self._is_generated = False
         self._to_verify: EntryKey | None = None
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name in ("key", "_context"):
-            raise AttributeError(name)
-        return getattr(self._fallback(), name)
-
     def get_group(self, filename: str) -> dict[str, str] | None:
         self._is_group = True
         entry_key = EntryKey(self.key, f"kernel {printable(filename.removesuffix('.json'))}", EntryKind.KERNEL)
         source = _source_in(caller := _caller())
         is_shared = not state.is_uncached and not _is_overriding()
-        if source is not None:
+        self._backend = kernel_key.backend_key(self._context.faults)
+        if source is None:
+            is_shared &= not self._backend  # We add nothing to the key of a compile from IR.
+        else:
             is_shared &= kernel_key.has_full_key(source, self._context.faults)
             if arch := getattr(caller.f_locals.get("target"), "arch", None):
                 self._context.gpu = gpu_name(arch)
@@ -88,14 +94,13 @@ class SharedCacheManager(CacheManager):  # type: ignore[misc]
         return self._group_of(entry, filename) if entry else None
 
     def put_group(self, filename: str, group: dict[str, str]) -> None:
-        if not self._is_group:  # Not a compile, but another package keeping its own files in Triton's cache.
-            self._fallback().put_group(filename, group)
-            return
         files = {file: self._files[file] for file in group if file in self._files}
         # The key has the path of a config's `ir_override`, but not the content of that file.
         is_from_file = b'"ir_override": "' in files.get(filename, b"")
         if self._build and is_from_file:
             self._end(self._build).abandon(RuntimeError("its IR comes from a file, so each rank compiles it"))
+        if self._build and kernel_key.backend_key(self._context.faults) != self._backend:
+            self._end(self._build).abandon(RuntimeError("its key lacks a change to Triton's back end"))
         if self._to_verify and not is_from_file:
             verification.compare_or_publish(self._context, self._to_verify, files)
             paths = _write_group(FileCacheManager(self.key), files, filename)
@@ -109,7 +114,7 @@ class SharedCacheManager(CacheManager):  # type: ignore[misc]
         if filename in self._files:
             return self._write_ir_file(filename)
         if not filename.endswith(".so"):
-            path: str | None = self._fallback().get_file(filename)
+            path: str | None = self._stock_manager().get_file(filename)
             return path
         if self._context.read_only and (path := self._context.read_only.stock_file(self.key, filename)):
             return path
@@ -123,7 +128,7 @@ class SharedCacheManager(CacheManager):  # type: ignore[misc]
         if not self._is_group:
             if filename.endswith(".so"):
                 return self._finish({filename: data}, filename).paths()[filename]
-            return str(self._fallback().put(data, filename, binary=binary))
+            return str(self._stock_manager().put(data, filename, binary=binary))
         if self._is_candidate and self._context.pool.closed:
             raise Cancelled
         # Printing IR holds the GIL, which the pool's other threads need.
@@ -173,7 +178,7 @@ class SharedCacheManager(CacheManager):  # type: ignore[misc]
         if not self._context.user_manager:
             return None
         with self._context.faults.guard("reading the configured cache manager", "the kernel is compiled"):
-            manager = self._fallback()
+            manager = self._stock_manager()
             paths = manager.get_group(filename) if self._is_group else {filename: manager.get_file(filename)}
             if paths and paths.get(filename):
                 return {file: Path(path).read_bytes() for file, path in paths.items()}
@@ -183,10 +188,7 @@ class SharedCacheManager(CacheManager):  # type: ignore[misc]
         if not self._context.user_manager:
             return
         with self._context.faults.guard("writing to the configured cache manager", "it will miss this kernel"):
-            _write_group(self._fallback(), without_cost(entry.files), filename if self._is_group else None)
-
-    def _fallback(self) -> Any:
-        return (self._context.user_manager or FileCacheManager)(self.key)
+            _write_group(self._stock_manager(), without_cost(entry.files), filename if self._is_group else None)
 
 
 def _write_group(manager: Any, files: dict[str, bytes], group: str | None) -> dict[str, str]:

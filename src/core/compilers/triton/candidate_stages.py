@@ -19,6 +19,7 @@ from .. import ir
 from ..context import CompileContext
 from ..pool import ttgir, worker
 from ..pool.ttgir import Needs
+from . import kernel_key
 from .compile_state import Cancelled
 
 Stage = Callable[[Any, dict[str, Any]], Any]
@@ -49,6 +50,8 @@ class CandidateCompile:
 
     def replace_stages(self, backend: Any, stages: dict[str, Stage], options: Any, *arguments: Any) -> None:
         self._options = options
+        if kernel_key.backend_key(self.context.faults):  # It was patched after this compile was queued.
+            raise Cancelled
         if self.context.workers.is_enabled and (names := _stages_for_worker(backend, stages, options)):
             self._connection = self._connect(backend, options, arguments, names)
             if self._connection:
@@ -148,8 +151,7 @@ def _is_defined_in(function: object, file: str) -> bool:
 
 def _is_altered(options: Any) -> bool:
     """Whether Triton or a profiler works on the module between or within the stages."""
-    has_hook = getattr(worker.knob_groups().get("runtime"), "add_stages_inspection_hook", None)
-    return bool(has_hook or ir.is_read_back() or any(map(vars(options).get, ("ir_override", "instrumentation_mode"))))
+    return ir.is_read_back() or any(map(vars(options).get, ("ir_override", "instrumentation_mode")))
 
 
 def _knobs() -> worker.Knobs:

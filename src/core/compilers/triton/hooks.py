@@ -9,10 +9,10 @@ from typing import Any
 
 from ... import patch_table
 from ...patches import Patches
-from .. import ir, torch_caches
-from ..context import current_context, user_manager
+from .. import ir
+from ..context import current_context, sharing_context
 from ..error_notes import hooks as error_hooks
-from . import candidate_stages, compile_state, kernel_key
+from . import backend_changes, cache_manager, candidate_stages, compile_state, kernel_key
 
 _installed: Patches | None = None  # A forked worker inherits the rank's hooks, so only a spawned one installs any.
 
@@ -28,33 +28,29 @@ def install(patches: Patches) -> None:
     global _installed
     _installed = patches
     patches.apply(patch_table.KERNEL_NAME, kernel_key.source_hash)
+    patches.apply(patch_table.KERNEL_CACHE, cache_manager.manager_for)
+    patches.apply(patch_table.LAUNCHER_CACHE, cache_manager.manager_for)
+    patches.apply(patch_table.DEBUG_FOLDERS, lambda original, key: original(kernel_key.take_stock_hash() or key))
+    patches.apply(patch_table.BINARY_FOLDER, _binary_folder)
     patches.apply(patch_table.FRONT_END, _make_ir)
     patches.apply(patch_table.STAGES, _add_stages)
     patches.apply(patch_table.LAZY_IR, _with_lazy_ir)
     error_hooks.install(patches, compile_state.abandon_on_error)
-    torch_caches.install(patches, user_manager)
     # Triton 2.3 puts the text of a frozenset in its key, whose order differs in every process.
     patches.with_targets(patch_table.ORDERED_KEY, lambda module, name: patches.set(module, name, tuple))
     # And a launcher's key has tuples after a compile, but lists after a cache hit.
     patches.apply(patch_table.LAUNCHER_KEY, _launcher_key)
 
 
-def select_manager(patches: Patches) -> Any:
-    """Make Triton use `TRITON_CACHE_MANAGER`. Returns the class that the user had set in `triton.knobs`, if any."""
-    cache = vars(sys.modules["triton.runtime.cache"])
-    if remembered := {name: value for name, value in cache.items() if name.startswith("__cache_cls")}:
-        # Before `knobs`, Triton keeps the last class after the variable is unset.
-        patches.on_undo(lambda: cache.update(remembered))
-    knobs = sys.modules.get("triton.knobs")
-    overrides = vars(knobs.cache) if knobs else {}
-    hidden = {name: overrides.pop(name) for name in ("manager_class", "dir") if name in overrides}
-    patches.on_undo(lambda: overrides.update(hidden | overrides))
-    return hidden.get("manager_class")
-
-
 def compiled_so_far() -> int:
     kernel = sys.modules["triton.compiler.compiler"].CompiledKernel
     return sum(type(found) is kernel for found in gc.get_referrers(kernel))
+
+
+def _binary_folder(original: Callable[[Any], str], device: Any) -> str:
+    """Inductor reads and writes binaries with no call to the cache manager."""
+    context = sharing_context()
+    return str(context.cache.root) if context and not context.settings.verify else original(device)
 
 
 def _make_ir(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -65,6 +61,9 @@ def _make_ir(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 def _add_stages(original: Callable[..., Any], backend: Any, stages: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
     result = compile_state.abandon_on_error(original, backend, stages, *args, **kwargs)
+    if args and (context := sharing_context()):
+        with context.faults.guard("checking Triton's last stage", "it is taken to be as installed"):
+            backend_changes.watch_last_stage(backend, stages, args[0])
     if (candidate := candidate_stages.current()) and not kwargs:
         candidate.replace_stages(backend, stages, *args)
     stages.update({name: functools.partial(compile_state.abandon_on_error, stage) for name, stage in stages.items()})
@@ -78,7 +77,15 @@ def _launcher_key(original: Any, version: str, signature: Any, constants: Any, i
 def _with_lazy_ir(original: Callable[..., None], kernel: Any, source: Any, *args: Any, **kwargs: Any) -> None:
     original(kernel, source, *args, **kwargs)
     if ir.STAGES.isdisjoint(kernel.asm):
-        kernel.asm = ir.LazyAsm(kernel.asm, functools.partial(_rebuild, source, kernel.metadata))
+        rebuild = functools.partial(_rebuild, source, kernel.metadata)
+        kernel.asm = ir.LazyAsm(kernel.asm, rebuild, is_exported=_is_exported(source))
+
+
+def _is_exported(source: Any) -> bool:
+    """Whether Inductor will save the kernel's assembly, as AOTInductor does."""
+    function = getattr(source, "fn", None)
+    tuner = getattr(function, "__globals__", {}).get(source.name)
+    return bool(getattr(tuner, "inductor_meta", {}).get("store_cubin"))
 
 
 def _rebuild(source: Any, metadata: Any) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from ..context import sharing_context
 from ..source.constants import KernelConstants, only_this_process
 from ..source.references import is_jit
 from ..versions import triton_version
+from . import backend_changes
 
 _REMEMBERED_KEY = "_compile_once_key"
 
@@ -52,9 +53,26 @@ def take_stock_hash() -> str | None:
 
 
 def has_full_key(source: Any, faults: Faults) -> bool:
-    """False if the key lacks constants that we add. A spawned worker hashes its first kernel before it has hooks."""
+    """False if the key lacks constants that we add. A subclass of the source may have a `hash` of its own."""
     hashed, _thread.hashed, _thread.stock_hash = _thread.hashed, None, None
     return hashed == id(source) or not _extra_key(source, faults)
+
+
+def backend_key(faults: Faults) -> str:
+    """Keeps the binaries of a patched back end apart from all others. Empty if it is as installed."""
+    with faults.guard("checking Triton's back end", "kernels are compiled in this process, for this process"):
+        return backend_changes.digest()
+    return only_this_process()
+
+
+def needs_callers_thread(source: Any, faults: Faults) -> bool:
+    """Whether the compile runs the user's code, which a worker lacks, and which may read the state of its thread."""
+    knobs = sys.modules.get("triton.knobs")
+    if backend_key(faults) or (knobs and getattr(knobs.runtime, "add_stages_inspection_hook", None)):
+        return True
+    with faults.guard("reading a kernel's constants", "it is compiled in this process, for this process"):
+        return KernelConstants(source.fn, source.constants).runs_user_code
+    return True
 
 
 def stable_key(function: Any, extra: str = "") -> str:
@@ -74,7 +92,7 @@ def _extra_key(source: Any, faults: Faults) -> str:
     with faults.guard("reading a kernel's constants", "it is compiled in this process, for this process"):
         with user_code():
             source.fn.cache_key  # noqa: B018 (Triton refuses some kernels here.)
-        return KernelConstants(source.fn, source.constants).digest()
+        return KernelConstants(source.fn, source.constants).digest() + backend_key(faults)
     return only_this_process()
 
 

@@ -184,9 +184,7 @@ def test_a_cached_graph_names_none_of_our_modules(cluster, workers):
     ]
     pickles = [path.read_bytes() for path in graphs if path.is_file()]
     assert any(b"torch._inductor" in data for data in pickles)
-    # torch 2.11 keeps a script for its logs too, which quotes TRITON_CACHE_MANAGER.
-    quoted = b"os.environ['TRITON_CACHE_MANAGER'] = 'compile_once."
-    assert not any(b"compile_once." in data.replace(quoted, b"") for data in pickles)
+    assert not any(b"compile_once." in data for data in pickles)
 
 
 @pytest.mark.inductor_imported

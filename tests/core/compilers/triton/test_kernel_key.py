@@ -3,7 +3,6 @@
 import importlib
 import os
 import shutil
-import subprocess
 import sys
 import textwrap
 import threading
@@ -250,29 +249,6 @@ def test_a_name_does_not_depend_on_what_was_compiled_before(cluster):
     ours = cluster.run(scenario, ranks=2, nodes=2)
     ours.assert_compiled_once(2)
     assert ours.values == [{"first": stock[0]["first"], "second": stock[1]["second"]}] * 2
-
-
-@needs_triton_3
-@pytest.mark.any_stack
-def test_the_first_kernel_of_a_new_worker_is_not_taken_for_another(cluster):
-    """Its hooks are installed after that kernel has been hashed."""
-    program = """
-        import hashlib, triton, ways
-        from triton.backends.compiler import GPUTarget
-        source = triton.compiler.ASTSource(ways.make_1()[0], {"out": "*i32", "GIVEN": "constexpr"}, {"GIVEN": 0})
-        print(hashlib.sha256(triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["cubin"]).hexdigest())
-    """
-
-    def scenario(rank):
-        with compile_once.activate():
-            command = [sys.executable, "-B", "-c", textwrap.dedent(program)]
-            start = lambda number: subprocess.check_output(
-                command, cwd=rank.folder, env=os.environ | {"NUMBER": number}
-            )
-            return start("1"), start("2")
-
-    write_program(cluster.folder)
-    assert len(set(cluster.run(scenario)[0])) == 2
 
 
 @pytest.mark.skipif(TRITON < (3, 5), reason="needs tl.target_info")

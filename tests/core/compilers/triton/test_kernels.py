@@ -1,6 +1,7 @@
 """Each kernel is compiled once in a job. Compiles are counted at the compiler."""
 
 import os
+import pickle
 import random
 import sys
 import time
@@ -308,12 +309,27 @@ def test_ir_is_sent_only_when_asked_for_and_can_be_read_either_way(cluster, keep
             rank.init_group()
             with job.barrier("step"):
                 kernel = kernels.scale[(1,)](torch.ones(32), 32, TAG=0, BLOCK=32)
-            return kernel.asm["ptx"], kernel.asm.get("ttgir"), kernel.asm.get("hsaco")
+            stages = sorted(kernel.asm) if rank.index else [name for name, _ in sorted(kernel.asm.items())]
+            return kernel.asm["ptx"], kernel.asm.get("ttgir"), kernel.asm.get("hsaco"), stages, "llir" in kernel.asm
 
     outcome = cluster.run(scenario, ranks=2, nodes=2)
     assert outcome.agree() and ".entry scale" in outcome[1][0]
     assert bool(list((cluster.folder / "node1").rglob("*.ptx"))) == keep_ir
     assert len(outcome.compiles) == (1 if keep_ir else 2)
+
+
+@pytest.mark.skipif(TRITON < (3, 2), reason="an older Triton's entries always have their IR")
+@pytest.mark.parametrize("is_exported", [False, True])
+def test_a_received_kernel_that_inductor_will_export_is_pickled_with_its_ir(cluster, is_exported):
+    def scenario(rank):
+        kernels.scale.inductor_meta = {"store_cubin": is_exported}
+        with compile_once.activate(leader_grace_s=60) as job:
+            rank.init_group()
+            with job.barrier("step"):
+                kernel = kernels.scale[(1,)](torch.ones(32), 32, TAG=0, BLOCK=32)
+            return "ptx" in pickle.loads(pickle.dumps(kernel.asm))
+
+    assert cluster.run(scenario, ranks=2, nodes=2).values == [True, is_exported]
 
 
 @needs_triton_3
@@ -323,27 +339,6 @@ def test_tritons_debugging_switches_still_work(cluster):
     switches = {"TRITON_ALWAYS_COMPILE": "1", "TRITON_KERNEL_DUMP": "1", "TRITON_DUMP_DIR": str(dump)}
     assert len(cluster.run(launching(0), env=switches).compiles) == 1
     assert list(dump.rglob("scale.ttgir"))
-
-
-def test_a_users_cache_manager_is_filled_and_read(cluster):
-    (cluster.folder / "their_cache.py").write_text(
-        "import os\n"
-        "from triton.runtime.cache import FileCacheManager\n"
-        "class Manager(FileCacheManager):\n"
-        "    def __init__(self, key):\n"
-        "        self.cache_dir = self.lock_path = os.path.join(os.path.dirname(__file__), 'theirs', key)\n"
-        "        os.makedirs(self.cache_dir, exist_ok=True)\n"
-    )
-
-    def scenario(rank):
-        sys.path.insert(0, str(rank.folder))
-        launching(0, cache_dir=rank.run / "empty")(rank)
-        return os.environ["TRITON_CACHE_MANAGER"]
-
-    theirs = {"TRITON_CACHE_MANAGER": "their_cache:Manager"}
-    cluster.run(scenario, ranks=2, env=theirs).assert_compiled_once(1)
-    outcome = cluster.run(scenario, ranks=2, env=theirs)
-    assert not outcome.compiles and outcome[0] == "their_cache:Manager"
 
 
 @pytest.mark.skipif(TRITON >= (3, 0), reason="only Triton 2 keys on the order of a set")

@@ -1,0 +1,64 @@
+"""Describes what a program has put into Triton's back end, in words that are equal in every process that does so."""
+
+import functools
+import types
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import wrapt
+
+from ...patches import without_hook
+from ...utils.signals import suppress
+from . import libraries
+from .references import module_of
+
+_MAX_DEPTH = 8
+_MAX_PARTS = 100
+
+
+def text_of(value: Any, depth: int = 0) -> str:
+    """A function's code and the values that it holds or reads, with no path, line number or address."""
+
+    def each(parts: Iterable[Any]) -> list[str]:
+        return [text_of(part, depth + 1) for part in list(parts)[:_MAX_PARTS]]
+
+    value = without_hook(value)
+    kind = type(value)
+    if isinstance(value, str | bytes | int | float | None):
+        return repr(value)
+    if depth > _MAX_DEPTH:
+        return kind.__name__
+    if issubclass(kind, wrapt.FunctionWrapper | wrapt.BoundFunctionWrapper):
+        return str(each([value._self_wrapper, value.__wrapped__]))
+    if kind is types.CodeType:
+        return str((value.co_code.hex(), value.co_names, list(map(text_of, value.co_consts))))
+    if kind is types.FunctionType and not _is_installed(value):
+        return str((text_of(value.__code__), each(_values_read_by(value))))
+    if kind in (staticmethod, classmethod, types.MethodType):
+        return text_of(value.__func__, depth + 1)
+    if kind is functools.partial:
+        return str(each([value.func, value.args, value.keywords]))
+    if isinstance(value, list | tuple):
+        return str(each(value))
+    if isinstance(value, set | frozenset | Mapping):
+        return str(sorted(each(value.items() if isinstance(value, Mapping) else value)))
+    if isinstance(value, type) and not libraries.provides(value):
+        return str(each(part for name, part in vars(value).items() if callable(part)))
+    if isinstance(value, types.ModuleType) or libraries.is_definition(value):
+        return f"{module_of(value)}.{value.__name__}"
+    if libraries.provides(value) and kind is not types.SimpleNamespace:
+        return str((kind.__name__, each([getattr(value, "__name__", None), getattr(value, "__wrapped__", None)])))
+    return str(each([kind, getattr(value, "__dict__", None)]))
+
+
+def _is_installed(function: types.FunctionType) -> bool:
+    """A wrapper that `functools.wraps` made has the module of what it wraps, but globals of its own."""
+    return libraries.provides(function) and function.__globals__.get("__name__") == function.__module__
+
+
+def _values_read_by(function: types.FunctionType) -> list[Any]:
+    values = [function.__defaults__, function.__kwdefaults__]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # The cell is still empty.
+            values.append(cell.cell_contents)
+    return values + [function.__globals__[name] for name in function.__code__.co_names if name in function.__globals__]
