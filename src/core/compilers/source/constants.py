@@ -70,6 +70,9 @@ class KernelConstants:
         if is_jit(function):
             self.functions.append(function)
         source, scope = references.parse(_source_of(function)), references.scope_of(function)
+        if not isinstance(function, JITFunction):  # A `constexpr_function` runs as Python.
+            read = (scope[reference.name] for reference in source.references if reference.name in scope)
+            self.runs_user_code |= bool(source.imports) or not all(map(_holds_no_state, read))
         self._words |= source.words
         if source.imports:
             scope = {**scope, **references.imported_by(source, scope)}
@@ -190,7 +193,7 @@ class KernelConstants:
             self._record(label, only_this_process() if " at 0x" in repr(value) else repr(value), in_key=in_key)
 
     def _visit_function(self, label: str, function: Any, *, in_key: bool) -> None:
-        self.runs_user_code |= not isinstance(function, JITFunction)
+        self.runs_user_code |= not is_jit(function)
         function = function if is_jit(function) else inspect.unwrap(function)  # As from `@tl.core.builtin`.
         try:
             source = _source_of(function)
@@ -245,6 +248,15 @@ def _step(value: Any, step: str | tuple[Any]) -> Any:
     with suppress(Exception):  # Triton meets the same error, if it comes to that line.
         return getattr(value, step) if isinstance(step, str) else value[step[0]]
     return _ABSENT
+
+
+def _holds_no_state(value: Any) -> bool:
+    """A helper counts too, since its own body is judged when it is visited."""
+    if isinstance(value, tl.constexpr):
+        value = value.value
+    if isinstance(value, types.ModuleType):
+        return libraries.is_fixed_module(value)
+    return isinstance(value, _PLAIN) or is_jit(value) or libraries.is_from_triton(value)
 
 
 def _is_computed(holder: Any, step: str | tuple[Any]) -> bool:

@@ -95,13 +95,10 @@ class SharedCacheManager(CacheManager):  # type: ignore[misc]
 
     def put_group(self, filename: str, group: dict[str, str]) -> None:
         files = {file: self._files[file] for file in group if file in self._files}
-        # The key has the path of a config's `ir_override`, but not the content of that file.
-        is_from_file = b'"ir_override": "' in files.get(filename, b"")
-        if self._build and is_from_file:
-            self._end(self._build).abandon(RuntimeError("its IR comes from a file, so each rank compiles it"))
-        if self._build and kernel_key.backend_key(self._context.faults) != self._backend:
-            self._end(self._build).abandon(RuntimeError("its key lacks a change to Triton's back end"))
-        if self._to_verify and not is_from_file:
+        reason = self._why_key_is_incomplete(files.get(filename, b""))
+        if self._build and reason:
+            self._end(self._build).abandon(RuntimeError(f"{reason}, so each rank compiles it"))
+        if self._to_verify and not reason:
             verification.compare_or_publish(self._context, self._to_verify, files)
             paths = _write_group(FileCacheManager(self.key), files, filename)
         else:
@@ -137,6 +134,13 @@ class SharedCacheManager(CacheManager):  # type: ignore[misc]
         if self._build:
             self._build.progress()
         return str(self._context.cache.root / self.key / filename)
+
+    def _why_key_is_incomplete(self, metadata: bytes) -> str | None:
+        if b'"ir_override": "' in metadata:  # The key has the file's path, but not its content.
+            return "its IR comes from a file"
+        if kernel_key.backend_key(self._context.faults) != self._backend:
+            return "a change to Triton's back end was found while it compiled"
+        return None
 
     def _group_of(self, entry: Entry, filename: str) -> dict[str, str]:
         if self._is_generated:

@@ -10,6 +10,7 @@ import pytest
 
 import compile_once
 from rig import kernels
+from rig.stack import needs_triton_3
 
 DEFAULTS = {"COMPILE_ONCE_STRICT": "0"}
 WITHOUT_THE_LIBRARY = """
@@ -32,6 +33,7 @@ def launch_in_worker():
     kernels.launch(0, 1)
 
 
+@needs_triton_3  # Stock Triton 2.3 has other keys in every process.
 def test_a_child_without_the_library_has_its_stock_cache_and_leaves_ours_alone(cluster):
     def scenario(rank):
         with compile_once.activate():

@@ -153,6 +153,14 @@ KERNELS = """
     def read():
         return VARIABLE.get()
 
+    @triton.constexpr_function
+    def doubled(number):
+        return 2 * triton.next_power_of_2(number)
+
+    @triton.jit
+    def by_arithmetic(out, BLOCK: tl.constexpr):
+        tl.store(out, doubled(BLOCK))
+
     @triton.jit
     def by_function(out, BLOCK: tl.constexpr):
         tl.store(out, read())
@@ -168,21 +176,23 @@ KERNELS = """
 
 
 @pytest.mark.skipif(TRITON < (3, 5), reason="needs constexpr_function")
-def test_a_constant_that_depends_on_the_thread_has_the_callers_value(cluster):
+def test_a_constant_that_depends_on_the_thread_has_the_callers_value_and_arithmetic_stays_in_the_pool(cluster):
     def scenario(rank):
         sys.path.insert(0, str(rank.folder))
-        module, threads = importlib.import_module("by_thread"), set()
-        rank.before_each_compile(lambda: threads.add(threading.current_thread().name))
+        module, threads = importlib.import_module("by_thread"), []
+        rank.before_each_compile(lambda: threads.append(threading.current_thread().name))
         module.LOCAL.scale = 0x2222BBB2
         module.VARIABLE.set(0x2222BBB2)
         calls = [(module.by_function,), (module.by_local, module.LOCAL), (module.by_property, module.SETTINGS)]
         with compile_once.activate():
             out = torch.ones(1, dtype=torch.int32)
             tuners = [(triton.autotune(kernels.configs((32, 64)), [])(kernel), more) for kernel, *more in calls]
-            return [tuner[(1,)](out, *more).asm["cubin"] for tuner, more in tuners], threads
+            binaries = [tuner[(1,)](out, *more).asm["cubin"] for tuner, more in tuners]
+            triton.autotune(kernels.configs((32, 64)), [])(module.by_arithmetic)[(1,)](out)
+            return binaries, threads
 
     (cluster.folder / "by_thread.py").write_text(textwrap.dedent(KERNELS))
     outcome = cluster.run(scenario, env=DEFAULTS)
     binaries, threads = outcome[0]
     assert all((0x2222BBB2).to_bytes(4, "little") in binary for binary in binaries)
-    assert threads == {"MainThread"} and len(outcome.compiles) == 6
+    assert threads == ["MainThread"] * 6 + ["compile-once-compile"] * 2
