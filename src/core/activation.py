@@ -93,8 +93,7 @@ class Activation:
             return
         with faults.guard(*_COMPILER_GUARD):
             if worker_env:
-                user_manager = compilers.user_manager
-                self.context = CompileContext(worker_env, self.membership, stats, faults, self.phases, user_manager)
+                self.context = CompileContext(worker_env, self.membership, stats, faults, self.phases)
                 set_context(self.context)
         with faults.guard("looking after the caches", "they are neither pruned nor archived"):
             self._background = BackgroundTasks(

@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 import compile_once
 from compile_once.cli.main import main
 from compile_once.core.archive import eviction
+from compile_once.core.compilers.context import current_context
 from rig import kernels
 from rig.damage import damage
 from rig.namespaces import mounted
@@ -118,7 +119,7 @@ def test_the_spare_folder_of_a_full_cache_is_cleared_once_its_job_has_ended(clus
             return len(list(rank.folder.glob("tmp/*/spare/*/*/scale.cubin")))
 
         with compile_once.activate():
-            root = Path(os.environ["TRITON_CACHE_DIR"])
+            root = current_context().cache.root
             sys.addaudithook(lambda event, arguments: event == "os.rename" and refuse(Path(arguments[1]), root))
             kernels.launch(0)
             during = left()

@@ -46,7 +46,8 @@ def test_a_local_cache_stays_in_a_private_subfolder_and_ignores_its_stock_neighb
     outcome = cluster.run(launching())
     (tritons, inductors), _, _ = outcome[0]
     home = cluster.folder / "node0" / "triton" / f"compile-once-{os.getuid()}"
-    assert tritons.parent == home / "v1" and home.stat().st_mode & 0o777 == 0o700
+    assert tritons == home.parent and cluster.entries()[0].is_relative_to(home)
+    assert home.stat().st_mode & 0o777 == 0o700
     assert inductors == cluster.folder / "node0" / "inductor"
     assert len(outcome.compiles) == 1
 

@@ -23,7 +23,7 @@ from ..autotune.tasks import short_text
 from ..context import CompileContext, sharing_context
 from ..error_notes import explain
 from ..pool.queue import Batch, Priority, Runner
-from ..triton import compile_state, hooks
+from ..triton import compile_state, kernel_key
 from ..versions import CACHE_VARIABLE, INDUCTOR_VARIABLE
 from . import async_compile
 from .pending_work import is_gpu_idle
@@ -60,6 +60,8 @@ def task(name: str, source: str, config: Any = None) -> str:
 
 def post(context: CompileContext, tasks: Sequence[str], priority: Priority | None = None) -> list[Batch]:
     """By default the tasks have the priority of the graph that is being lowered."""
+    if kernel_key.backend_key(context.faults):  # A worker or a peer may lack the patch, and would compile in vain.
+        return []
     priority = (_thread.priority or Priority.GRAPH) if priority is None else priority
     return context.queue.post(_runner(), tasks, identity_of, priority)
 
@@ -125,7 +127,6 @@ def _runner() -> Runner:
 
 def _run_in_worker(variables: dict[str, str], text: str) -> None:
     os.environ.update(variables)
-    hooks.install_in_worker()
     _run(text)
 
 

@@ -13,7 +13,7 @@ import triton
 
 import compile_once
 from rig import kernels
-from rig.graph_jobs import on_new_nodes
+from rig.graph_jobs import check_output, job_of, needs_graph_hooks, on_new_nodes
 from rig.stack import TRITON, needs_triton_3
 
 pytestmark = needs_triton_3
@@ -78,6 +78,25 @@ def test_a_patched_back_end_gives_stocks_binaries_and_no_other_job_gets_them(clu
         assert not patched.warnings
     unpatched = on_new_nodes(cluster, job(False, archive=archive), env=DEFAULTS)[0]
     assert unpatched and unpatched.isdisjoint(stock)
+
+
+@needs_graph_hooks
+@pytest.mark.inductor_imported
+@pytest.mark.any_stack
+@pytest.mark.parametrize("patch", [patch_a_stage, patch_the_last_stage])
+def test_a_graph_does_not_bring_patched_binaries_to_another_job(cluster, patch):
+    def job(is_patched):
+        def work(rank):
+            if is_patched:
+                patch()
+            check_output(lambda x: x + 1.5)
+
+        return job_of(work, archive=cluster.folder / "archive")
+
+    patched = on_new_nodes(cluster, job(True), env=DEFAULTS)
+    unpatched = on_new_nodes(cluster, job(False), env=DEFAULTS)
+    assert "Triton's back end" in patched[0][1].not_shared[0]
+    assert unpatched[0][0] == ["forward"] and unpatched.compiles
 
 
 def test_each_kind_of_change_is_found_and_has_a_key_of_its_own(cluster):

@@ -15,6 +15,7 @@ from ....distributed import process_group
 from ....utils.files import read_if_possible
 from ... import device
 from ...autotune.conditions import of_environment
+from ...triton import backend_changes
 from . import donated_buffers
 from .contents import GraphContents
 from .name import GraphName, digest_parts
@@ -27,6 +28,8 @@ _COMPILERS = ("fw_compiler", "bw_compiler", "inference_compiler", "partition_fn"
 def of_graph(key: str, graph: Any, options: Mapping[str, Any]) -> GraphName:
     """For a graph that Inductor is about to lower, with the options of that call."""
     settings.check()
+    if changed := backend_changes.names():  # The graph would bring its binaries to ranks that lack the change.
+        raise NotPlain(f"the program has changed {changed[0]} in Triton's back end")
     contents = GraphContents(graph, "val")
     registrations.check_back_ends(contents.devices)
     default_table = sys.modules["torch._inductor.decomposition"].select_decomp_table
