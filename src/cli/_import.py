@@ -29,7 +29,7 @@ def register(actions: _common.Commands) -> None:
 
 
 def _import(arguments: argparse.Namespace) -> int:
-    settings = settings_module.resolve({"cache_dir": arguments.cache_dir})
+    settings = settings_module.resolve_strictly({"cache_dir": arguments.cache_dir})
     source = (arguments.folder or locations.triton_cache_dir()).expanduser()
     if not os.access(source / ".", os.R_OK | os.X_OK) or not source.is_dir():
         raise CompileOnceError(f"{str(source)!r} is not a folder that can be read: expected one like ~/.triton/cache")

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 from ..core import settings as settings_module
-from ..core.archive.storage import is_url, open_storage, without_password
+from ..core.archive.storage import is_url, open_storage
 from ..core.archive.survey import StackContents
 from ..core.compilers.locations import archive_addresses
 from ..core.errors import CompileOnceError
-from ..core.utils.log import describe
 from ..core.utils.parsing import OFF
 from ..core.utils.text import table
+from ..core.utils.urls import describe_failure, without_password
 from . import _caches, _common, _import
 from ._caches import ArchiveView, CacheView, StoredItem
 
@@ -123,27 +123,30 @@ def _print_rows(arguments: argparse.Namespace, rows: list[dict[str, Any]], lines
 def _row_per_cache(arguments: argparse.Namespace, row: Callable[[CacheView], dict[str, Any]]) -> list[dict[str, Any]]:
     limit = getattr(arguments, "limit_gb", None)
     keywords = {"cache_dir": arguments.cache_dir, "archive": arguments.archive}
-    settings = settings_module.resolve(keywords | {"cache_limit_gb": limit, "archive_limit_gb": limit})
+    settings = settings_module.resolve_strictly(keywords | {"cache_limit_gb": limit, "archive_limit_gb": limit})
     for name, given in keywords.items():
         place = getattr(settings, name)
         if given and not (place and (is_url(place) or place == OFF or os.path.isdir(place))):
-            raise CompileOnceError(f"{place or given!r} is not a folder: give the one that your jobs have as {name}")
+            shown = without_password(place or given)
+            raise CompileOnceError(f"{shown!r} is not a folder: give the one that your jobs have as {name}")
     views: list[CacheView] = []
     if arguments.cache_dir or not arguments.archive:
         views += _caches.node_views(settings, elsewhere=not arguments.cache_dir)
     rows = [{"kind": view.kind, "place": view.place} | row(view) for view in views]
     for location in archive_addresses(settings) if arguments.archive or not arguments.cache_dir else ():
+        name = without_password(location)
         try:
             storage = open_storage(location, trust_others=True)  # Packs are only checked here, never loaded.
             if (missing := storage.missing()) == "bucket":
                 raise FileNotFoundError("there is no such bucket")
             if missing:
-                print(f"compile-once: the archive {without_password(location)} does not exist yet", file=sys.stderr)
-            view = ArchiveView(storage, without_password(location), int(settings.archive_limit_gb * 1e9))
+                print(f"compile-once: the archive {name} does not exist yet", file=sys.stderr)
+            view = ArchiveView(storage, name, int(settings.archive_limit_gb * 1e9))
             rows.append({"kind": view.kind, "place": view.place} | row(view))
         except Exception as error:  # Each fsspec client has errors of its own.
-            message = f"the archive {location} cannot be reached ({describe(error)}): check its address and your keys"
-            raise CompileOnceError(without_password(message)) from error
+            cause = describe_failure(error, location)
+            message = f"the archive {name} cannot be reached ({cause}): check its address and your keys"
+            raise CompileOnceError(message) from None
     return rows
 
 

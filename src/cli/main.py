@@ -5,11 +5,20 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from ..core.diagnosis.software import own_version
 from ..core.errors import CompileOnceError
+from ..core.utils.urls import without_passwords
 from . import cache, doctor, report, run, shm
 from ._common import CANNOT_RUN, OK
+
+
+class _Parser(argparse.ArgumentParser):
+    """Its errors quote the words that it did not expect, and one may be an archive's URL."""
+
+    def error(self, message: str) -> NoReturn:
+        super().error(without_passwords(message))
 
 
 class _KeepAsTyped(argparse.Action):
@@ -20,7 +29,7 @@ class _KeepAsTyped(argparse.Action):
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="compile-once",
         description="Compile and tune each Triton kernel once per PyTorch job.",
         epilog="Exit codes: 0 for success, 1 if a check found trouble, 2 if the command could not be carried out.",
@@ -43,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it again as it exits.
         return 128 + signal.SIGPIPE
     except CompileOnceError as error:
-        print(f"compile-once: {error}", file=sys.stderr)
+        print(f"compile-once: {without_passwords(str(error))}", file=sys.stderr)
         return CANNOT_RUN
     if not callable(outcome):
         return int(outcome)

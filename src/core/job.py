@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from . import settings as settings_module
 from .errors import CompileOnceError
 from .report import Report
-from .settings import Settings, function_takes
+from .settings import Settings, function_takes, shown
 from .utils.faults import Faults
 from .utils.log import describe, log, printable
 
@@ -62,8 +62,8 @@ def _warn_of_ignored(keywords: dict[str, Any], asked: Settings, outer: Settings)
     for name in keywords:
         if getattr(asked, name) != getattr(outer, name):
             log.warning(
-                "%s=%r is ignored, since an outer activation has %s=%r. Give it to the first activate() or callback.",
-                *(name, getattr(asked, name), name, getattr(outer, name)),
+                "%s=%s is ignored, since an outer activation has %s=%s. Give it to the first activate() or callback.",
+                *(name, shown(getattr(asked, name)), name, shown(getattr(outer, name))),
             )
 
 
@@ -101,7 +101,7 @@ class Job:
         Entering never blocks. Leaving waits up to `barrier_timeout_s` for ranks that entered and a few seconds for
         any that did not, then names the missing and goes on. Collective timeouts are stretched inside.
         """
-        _check_name(name, "barrier")
+        self._check_name(name, "barrier")
         if not (live := live_activation(self)):
             yield
             return
@@ -132,7 +132,7 @@ class Job:
         The first step of each phase, and any with `first=True`, is expected to compile: collective timeouts are
         stretched for it.
         """
-        _check_name(phase, "phase")
+        self._check_name(phase, "phase")
         if not (live := live_activation(self)):
             yield
             return
@@ -153,6 +153,8 @@ class Job:
         `ranks` lists them. Returns `False` on all of them, and logs why, if one cannot do this safely. An error in
         `step` is raised unchanged.
         """
+        if self.settings.disable:
+            return False
         import torch
 
         from .warmup.passes import WarmUp
@@ -184,7 +186,8 @@ class Job:
         from .fallback import choice
 
         choice.check_arguments(implementations, probe, preserve)
-        choose = functools.partial(choice.choose, implementations, probe, preserve, ranks)
+        callers = None if self.settings.disable else ranks
+        choose = functools.partial(choice.choose, implementations, probe, preserve, callers)
         if live := live_activation(self):
             with live.scope():
                 return choose(live.voter(), live.membership.ranks_on_these_cpus(), live.with_notes)
@@ -207,6 +210,12 @@ class Job:
                 self._activation.close(failed=failed)
             self._last_report = self._activation.report(fresh=False) if self._activation else Report({})
 
+    def _check_name(self, name: object, what: str) -> None:
+        is_valid = isinstance(name, str) and 0 < len(name) <= MAX_NAME
+        if not is_valid and not self.settings.disable:
+            expected = f"1 to {MAX_NAME} characters, as in 'train'"
+            raise CompileOnceError(f"{name!r:.60} cannot name a {what}: expected {expected}")
+
     def _explain(self, error: BaseException | None) -> None:
         if live := live_activation(self):
             live.explain(error)
@@ -215,8 +224,3 @@ class Job:
 def live_activation(job: Job) -> "Activation | None":
     """The job's activation, or `None` if the job is disabled or closed, or is a copy in a forked child."""
     return job._activation if job._activation and job._activation.is_owner and not job.closed else None
-
-
-def _check_name(name: object, what: str) -> None:
-    if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME:
-        raise CompileOnceError(f"{name!r:.60} cannot name a {what}: expected 1 to {MAX_NAME} characters, as in 'train'")

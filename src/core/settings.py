@@ -1,5 +1,6 @@
 """Every setting, declared once. Keywords, variables and the manual's table all come from `Settings`."""
 
+import contextlib
 import dataclasses
 import difflib
 import inspect
@@ -12,6 +13,8 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from .errors import SettingsError
 from .utils.log import log
 from .utils.parsing import as_archive, as_file, as_flag, as_folder, as_names, as_seconds, as_size, as_timeout
+from .utils.signals import suppress
+from .utils.urls import without_password
 
 PREFIX = "COMPILE_ONCE_"
 DEFAULT_WAIT_S = 120.0
@@ -115,6 +118,10 @@ class Settings:
     )
     disable: bool = _setting(False, as_flag, "Do nothing at all. Here the variable wins over the keyword.")
 
+    def __repr__(self) -> str:
+        values = ", ".join(f"{name}={shown(getattr(self, name))}" for name in FIELDS)
+        return f"{type(self).__name__}({values})"
+
     @property
     def store_bytes(self) -> int:
         return int(self.store_limit_mb * 1e6)
@@ -127,22 +134,24 @@ def variable_of(name: str) -> str:
     return PREFIX + name.upper()
 
 
+def shown(value: object) -> str:
+    """The `repr` of a setting's value, without the credentials of a URL."""
+    return repr(without_password(value)) if isinstance(value, str) else without_password(repr(value))
+
+
 def validate(keywords: Mapping[str, object]) -> dict[str, Any]:
     """Parse the keywords that were given. `None` stands for one that was not."""
-    for name in keywords.keys() - FIELDS.keys():
-        raise SettingsError(f"{name!r} is not a setting of compile-once. {_suggest(name, FIELDS)}")
-    return {name: _parse(name, name, value) for name, value in keywords.items() if value is not None}
+    return _parse_all(keywords, {}, skip_bad=_is_disabled(keywords, os.environ))
 
 
 def resolve(keywords: Mapping[str, object], environ: Mapping[str, str] = os.environ) -> Settings:
     """Combine keywords, variables and defaults, in that order of precedence."""
-    chosen = validate(keywords)
-    for name in FIELDS:
-        # `docker run --env-file` keeps quotes, which would turn an absolute path into a relative one.
-        text = re.sub(r"""^(["'])(.*)\1$""", r"\2", environ.get(variable_of(name), "").strip())
-        if text.strip() and (name not in chosen or name == "disable"):
-            chosen[name] = _parse(name, variable_of(name), text)
-    return Settings(**chosen)
+    return Settings(**_parse_all(keywords, environ, skip_bad=_is_disabled(keywords, environ)))
+
+
+def resolve_strictly(keywords: Mapping[str, object]) -> Settings:
+    """Refuses a bad value even under `disable`. A command that skipped one would delete from another folder."""
+    return Settings(**_parse_all(keywords, os.environ, skip_bad=False))
 
 
 def warn_of_unknown_variables() -> None:
@@ -152,12 +161,38 @@ def warn_of_unknown_variables() -> None:
             log.warning("%s is set, but is not a setting and has no effect. %s", name, _suggest(name.upper(), known))
 
 
+def _is_disabled(keywords: Mapping[str, object], environ: Mapping[str, str]) -> bool:
+    source, value = _given(keywords, environ).get("disable", ("disable", False))
+    return bool(_parse("disable", source, value))
+
+
+def _given(keywords: Mapping[str, object], environ: Mapping[str, str]) -> dict[str, tuple[str, object]]:
+    """For each setting that was given, or unknown keyword: the keyword or variable that decides it, and its value."""
+    given = {name: (name, value) for name, value in keywords.items() if value is not None or name not in FIELDS}
+    for name in FIELDS:
+        # `docker run --env-file` keeps quotes, which would turn an absolute path into a relative one.
+        text = re.sub(r"""^(["'])(.*)\1$""", r"\2", environ.get(variable_of(name), "").strip())
+        if text.strip() and (name not in given or name == "disable"):
+            given[name] = (variable_of(name), text)
+    return given
+
+
+def _parse_all(keywords: Mapping[str, object], environ: Mapping[str, str], *, skip_bad: bool) -> dict[str, Any]:
+    parsed = {}
+    for name, (source, value) in _given(keywords, environ).items():
+        with suppress(Exception) if skip_bad else contextlib.nullcontext():
+            parsed[name] = _parse(name, source, value)
+    return parsed
+
+
 def _parse(name: str, source: str, value: object) -> Any:
+    if name not in FIELDS:
+        raise SettingsError(f"{name!r} is not a setting of compile-once. {_suggest(name, FIELDS)}")
     try:
         return FIELDS[name].metadata["parse"](value)
     except ValueError as expected:
         raise SettingsError(
-            f"{source}={value!r} cannot be used: expected {expected}. Correct it, or leave it out for the default."
+            f"{source}={shown(value)} cannot be used: expected {expected}. Correct it, or leave it out for the default."
         ) from None
 
 

@@ -1,5 +1,8 @@
 import inspect
+import os
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -99,3 +102,36 @@ def test_every_setting_is_a_keyword_of_the_front_doors():
 
     for door in (compile_once.activate, CompileOnce):
         assert list(inspect.signature(door).parameters) == list(settings.FIELDS)
+
+
+def test_disabled_nothing_fails(monkeypatch):
+    from compile_once.callbacks.lightning import CompileOnce
+
+    for name in settings.FIELDS:
+        monkeypatch.setenv(settings.variable_of(name), "$NO_SUCH_VARIABLE/?")
+    monkeypatch.setenv("COMPILE_ONCE_DISABLE", ' "Yes"\r')
+    keywords = {"warm_up": True, "wait_timeout_s": "2m", "archive": object(), "disable": "maybe"}
+    assert pickle.loads(pickle.dumps(CompileOnce(**keywords))).job.settings == compile_once.Settings(disable=True)
+    with compile_once.activate(**keywords) as job, job.barrier(""), job.step(None, 0):
+        assert job.warm_up(None) is False
+        assert job.choose("fast", "safe", probe=["safe"].index, ranks=[7]) == "safe"
+    assert not job.report().ranks
+
+
+def test_disabled_a_script_runs_and_no_command_guesses_what_to_delete(tmp_path):
+    (script := tmp_path / "train.py").write_text("import sys; print('torch' in sys.modules)")
+    variables = {"COMPILE_ONCE_DISABLE": "1", "COMPILE_ONCE_CACHE_DIR": "$NO_SUCH_VARIABLE/kernels"}
+
+    def command(*words):
+        words = [sys.executable, "-m", "compile_once", *words]
+        return subprocess.run(words, env=os.environ | variables, capture_output=True, text=True)
+
+    assert command("run", script).stdout == "False\n"
+    assert "$NO_SUCH_VARIABLE is not" in command("cache", "clear", "--dry-run").stderr
+
+
+def test_the_keyword_disables_as_well_unless_the_variable_says_no():
+    variables = {"COMPILE_ONCE_WARMUP": "2"}
+    assert settings.resolve({"disable": True}, variables).disable
+    with pytest.raises(compile_once.SettingsError, match="COMPILE_ONCE_WARMUP"):
+        settings.resolve({"disable": True}, variables | {"COMPILE_ONCE_DISABLE": "0"})

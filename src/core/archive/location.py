@@ -11,10 +11,11 @@ from ..reporting.stats import Stats
 from ..settings import Settings
 from ..utils.faults import Faults
 from ..utils.files import read_if_possible, write_atomic
-from ..utils.log import describe, printable
+from ..utils.log import printable
 from ..utils.parsing import OFF
 from ..utils.signals import raise_if_from_signal, suppress
-from .storage import Storage, open_storage, without_password
+from ..utils.urls import describe_failure, without_password
+from .storage import Storage, import_client, open_storage
 
 
 def archives_of(settings: Settings, triton: Placement, inductor: Placement) -> Archives:
@@ -48,8 +49,11 @@ class ArchiveLocation:
         self._path, self._stats = address, stats
         self._damaged: set[str] = set()
 
+    def import_client(self) -> None:
+        import_client(self._path)
+
     def open(self) -> Storage:
-        """Never called on the training thread, since it may import a client library such as s3fs."""
+        """Never called on the training thread, since a client may connect as it is made."""
         is_default = self.settings.archive is None
         return open_storage(self._path, trust_others=self.settings.archive_trust_others, private=is_default)
 
@@ -67,7 +71,7 @@ class ArchiveLocation:
             pass  # The rank reports that where it next needs the store.
         except Exception as error:
             raise_if_from_signal(error)
-            cause = without_password(describe(error))
+            cause = describe_failure(error, self._path)
             self.faults.warn_once(("archive", action), f"{action} the archive {self.name} failed ({cause}); {fallback}")
 
     def warn_of_skipped(self, file: str, error: DamagedEntryError | None) -> None:

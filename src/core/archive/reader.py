@@ -67,6 +67,7 @@ class ArchiveReader:
 
     def prefetch(self) -> None:
         """List the archive now, while the model is being built."""
+        self.location.import_client()
         threading.Thread(target=self._prefetch, name="compile-once-archive-call", daemon=True).start()
 
     def why_missed(self, gpu: str | None) -> str:

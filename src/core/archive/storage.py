@@ -1,5 +1,6 @@
 """The few operations that an archive needs, on a folder or on anything that fsspec can reach."""
 
+import functools
 import os
 import re
 import shutil
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ..utils.signals import suppress
+from ..utils.urls import without_password as without_password
 
 TEMP_SUFFIX = ".draft"
 _USED_SUFFIX = ".used"
@@ -67,8 +69,26 @@ def is_url(location: str) -> bool:
     return bool(re.match(r"([\w+-]+::)*[\w+-]+://", location))
 
 
-def without_password(location: str) -> str:
-    return re.sub(r"(://[^/:@]*):[^/]*@", r"\1:***@", location)
+def import_client(location: str) -> None:
+    """Import a URL's client, such as s3fs. A child that is forked while another thread imports it waits for ever."""
+    if is_url(location):
+        with suppress(Exception):  # Opening the storage reports what is wrong.
+            import fsspec
+
+            _reset_loop_after_forks()
+            for protocol in re.findall(r"(?:^|(?<=::))([\w+-]+)(?=::|://)", location):
+                fsspec.get_filesystem_class(protocol)
+
+
+@functools.cache
+def _reset_loop_after_forks() -> None:
+    """Up to fsspec 2025.3.0 a forked child inherits the event loop without its thread, and hangs in its first read.
+
+    The loop outlives the job that started it, so this is never undone.
+    """
+    import fsspec.asyn
+
+    os.register_at_fork(after_in_child=fsspec.asyn.reset_lock)
 
 
 class _FileStorage(Storage):
@@ -137,6 +157,7 @@ class _FsspecStorage(Storage):
     def __init__(self, url: str) -> None:
         import fsspec
 
+        _reset_loop_after_forks()
         self._fs, root = fsspec.core.url_to_fs(url, skip_instance_cache=True, use_listings_cache=False)
         self._root: str = root.rstrip("/")
 

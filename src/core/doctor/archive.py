@@ -4,11 +4,11 @@ from pathlib import Path
 
 from ..archive import survey
 from ..archive.formats.kernels import folder_of
-from ..archive.storage import is_url, open_storage, without_password
+from ..archive.storage import is_url, open_storage
 from ..cache import placement
 from ..diagnosis.findings import Finding, ok, warning
 from ..settings import Settings
-from ..utils.log import describe
+from ..utils.urls import describe_failure, without_password
 
 TOPIC = "archive"
 
@@ -21,7 +21,7 @@ def check(address: str, settings: Settings, stack: str, gpus: list[str]) -> Find
         missing, files = storage.missing(), storage.list(folder_of(stack))
         found = survey.survey(storage, stack)
     except Exception as error:  # Each fsspec client has errors of its own.
-        cause = without_password(describe(error))
+        cause = describe_failure(error, address)
         return warning(TOPIC, f"{name} cannot be reached ({cause})", "Check its address, and your keys.")
     if missing == "bucket" or (missing and settings.archive_read_only):
         return warning(TOPIC, f"{name} has no such {missing}", "Check the name, or fill it from a job that may write.")

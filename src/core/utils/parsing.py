@@ -5,6 +5,8 @@ import numbers
 import os
 import re
 
+from .urls import without_password
+
 MAX_SECONDS = 7 * 24 * 3600
 MAX_SIZE = 1_000_000
 OFF = "off"
@@ -83,13 +85,16 @@ def as_file(value: object) -> str | None:
         raise ValueError("the path of a file, such as report.json")
     if os.path.isdir(path := _path(value)):
         raise ValueError("the path of a file, such as report.json, not of a folder")
-    return path
+    return None if path == os.devnull else path
 
 
 def _expanded(text: str) -> str:
     text = os.path.expandvars(text)
-    if unset := re.search(r"\$\{?[A-Za-z_]\w*\}?", text):
-        raise ValueError(f"a path whose variables are all set, but {unset.group()} is not")
+    unset = re.search(r"\$\{?[A-Za-z_]\w*\}?", text)
+    if unset and unset[0] not in without_password(text):  # It may be the end of a password.
+        raise ValueError("a URL whose variables are all set, but one in its credentials is not (a plain $ is %24)")
+    if unset:
+        raise ValueError(f"a path whose variables are all set, but {unset[0]} is not")
     return text
 
 

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from compile_once.core.archive import eviction
 from compile_once.core.archive.formats import old_graphs, pack
 from compile_once.core.archive.formats.kernels import MERGED_AT_ONCE, PackIndex, PackWriter, merging_seldom
-from compile_once.core.archive.storage import open_storage, without_password
+from compile_once.core.archive.storage import open_storage
 from compile_once.core.cache import entry
 from compile_once.core.errors import DamagedEntryError
 from rig.programs import SAMPLES
@@ -193,10 +193,6 @@ def test_pruning_leaves_what_is_not_ours(tmp_path, monkeypatch):
     assert ours.exists() and not draft.exists()
     eviction.prune(storage, 0)
     assert not ours.exists() and all(path.exists() for path in theirs)
-
-
-def test_a_password_is_kept_out_of_logs():
-    assert without_password("sftp://me:p@ss@host:22/a") == "sftp://me:***@host:22/a"
 
 
 def test_the_sample_of_format_1_opens(tmp_path):
