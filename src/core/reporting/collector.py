@@ -6,7 +6,7 @@ from pathlib import Path
 from ..exchange.session import Session
 from ..report import Report
 from ..utils.faults import Faults
-from ..utils.log import describe, log
+from ..utils.log import describe
 from ..utils.signals import raise_if_from_signal
 from .report_file import SavedReport
 from .stats import Event, Stats
@@ -48,5 +48,5 @@ class EventCollector:
             _saved[self._path].write(self._path)
         except OSError as error:
             raise_if_from_signal(error)
-            cause = describe(error)
-            log.warning("the report cannot be saved as %s (%s): set report_file to another", self._path, cause)
+            message = f"the report cannot be saved as {self._path} ({describe(error)}): set report_file to another"
+            self._faults.warn_once("report_file", message)

@@ -13,7 +13,7 @@ from typing import Any
 
 from ..errors import CompileOnceError
 from ..report import COUNTS, START_PARTS, Figures, Report
-from ..utils.files import write_atomic
+from ..utils.files import write_users_file
 from ..utils.log import describe
 from .stats import Event
 
@@ -33,9 +33,8 @@ class SavedReport:
             rank: {"figures": asdict(figures), "events": [asdict(event) for event in self.events.get(rank, ())]}
             for rank, figures in self.report.ranks.items()
         }
-        path.parent.mkdir(parents=True, exist_ok=True)
         fields = {"format": FORMAT, "world_size": self.report.world_size, "ranks": ranks}
-        write_atomic(path, json.dumps(fields).encode())
+        write_users_file(path, json.dumps(fields).encode())
 
     def followed_by(self, later: "SavedReport") -> "SavedReport":
         ranks = sorted({*self.report.ranks, *later.report.ranks})

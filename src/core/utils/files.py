@@ -1,8 +1,10 @@
 """File operations that stay correct when several processes use one file."""
 
+import errno
 import fcntl
 import hashlib
 import os
+import stat
 import time
 import uuid
 from collections.abc import Iterator
@@ -21,6 +23,39 @@ def write_atomic(path: Path, data: bytes, *, staging: Path | None = None) -> Non
         with suppress(OSError):
             temporary.unlink()
         raise
+
+
+def write_users_file(path: Path, data: bytes) -> None:
+    """Write to a path that the user gave. Links stay links, and anything but a regular file raises `OSError`."""
+    target = Path(os.path.realpath(path))
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        status = None
+    if status and (not stat.S_ISREG(status.st_mode) or _is_descriptor(path)):
+        raise OSError("it is a pipe, a device or a stream of this process, and a regular file is needed")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if status is None:
+        write_atomic(target, data)
+        return
+    if status.st_nlink == 1:  # A rename would part it from its other names.
+        try:
+            write_atomic(target, data)
+            return
+        except OSError as error:
+            if error.errno != errno.EBUSY:  # A file that is mounted into a container cannot be renamed over.
+                raise
+    target.write_bytes(data)
+
+
+def _is_descriptor(path: Path) -> bool:
+    """Whether links lead through `/proc`, as `/dev/stdout` does. The file behind it may be the job's log."""
+    while path.is_symlink():
+        folder = path.parent.resolve()
+        if folder.is_relative_to("/proc"):
+            return True
+        path = folder / path.readlink()
+    return False
 
 
 def append_line(path: Path, line: str) -> None:
