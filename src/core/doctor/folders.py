@@ -34,7 +34,10 @@ def check_other_caches() -> list[Finding]:
     for cache in jit_caches.installed():
         where = f"{cache.name}: {cache.folder}"
         cure = f"Set {cache.variable} to a folder on a local disk."
-        if reason := jit_caches.why_unusable(cache):
+        if not cache.is_understood:
+            text = f"{cache.name}: {cache.variable} is not one absolute path, so it is neither checked nor moved"
+            findings.append(ok("other cache", text))
+        elif reason := jit_caches.why_unusable(cache):
             moves = "" if cache.holds_downloads else ", so compile-once moves it"
             findings.append(warning("other cache", f"{where} {reason}{moves}", cure))
         elif network := placement.network_type(cache.folder):

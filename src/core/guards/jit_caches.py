@@ -5,12 +5,14 @@ A cache that is moved starts empty on each node, so one is moved only if it is u
 
 import importlib.util
 import os
+import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..cache import placement
 from ..cache.placement import Placement
+from ..errors import CompileOnceError
 from ..patches import Patches
 from ..settings import Settings
 from ..utils.faults import Faults
@@ -41,6 +43,12 @@ class JitCache:
         if self.default.startswith(_USER_CACHE):
             return placement.user_cache() / self.default.removeprefix(_USER_CACHE)
         return Path(os.path.expanduser(self.default))
+
+    @property
+    def is_understood(self) -> bool:
+        """Whether its variable is unset, or plainly names one folder. Each tool reads other values in its own way."""
+        chosen = os.environ.get(self.variable)
+        return chosen is None or _is_one_folder(chosen)
 
     @property
     def is_installed(self) -> bool:
@@ -118,6 +126,8 @@ def _place(cache: JitCache, settings: Settings) -> Placement | None:
     wanted = cache.folder
     if cache.holds_downloads:  # A compute node may have no way to fetch them again.
         return None
+    if not cache.is_understood:
+        return None
     if {placement.private_name(), _PURPOSE} <= set(wanted.parts):
         # A parent moved it, perhaps on another node or for another torch, and has said why.
         return Placement(_new_folder(cache, settings), wanted)
@@ -137,8 +147,16 @@ def _new_folder(cache: JitCache, settings: Settings) -> Path:
         home = placement.local_folder(_PURPOSE)
     # Given a folder, torch and MIOpen leave out the subfolder that keeps the builds of different versions apart.
     folder = home / f"{sys.implementation.cache_tag}-torch-{torch.__version__}" / cache.variable.lower()
+    if os.pathsep in str(folder):
+        raise CompileOnceError(f"{folder} could be read as a list of folders: set cache_dir to one with no colon")
     folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+def _is_one_folder(value: str) -> bool:
+    """Not a list, a URL, a template, a word such as `off`, or `/dev/null`, which switches a cache off."""
+    is_plain = value.startswith("/") and value == value.strip() and not re.search(r"[:;,$%{]", value)
+    return is_plain and not value.startswith(os.devnull)
 
 
 def _is_filled(folder: Path) -> bool:

@@ -276,6 +276,22 @@ def test_usable_caches_stay_and_looking_at_them_leaves_no_trace(cluster):
 
 
 @any_stack
+def test_a_variable_that_is_not_one_absolute_path_is_left_alone(cluster):
+    def scenario(rank):
+        (home := at_home(rank)).mkdir()
+        os.chdir(home)
+        with_every_compiler()
+        psutil.disk_partitions = mounted((home, "nfs4"))
+        found = {}
+        for value in (f"{home}/a:{home}/b", f"{home}/a,b", f"{home}/$USER", "~/a", "off", "", os.devnull, f"{home}/a"):
+            os.environ.update({cache.variable: value for cache in MOVABLE})
+            found[value] = len(moved(move_jit_caches=True))
+        return list(found.values())
+
+    assert cluster.run(scenario)[0] == [0] * 7 + [len(MOVABLE)]
+
+
+@any_stack
 def test_caches_leave_a_network_mount_only_when_asked_and_downloads_never(cluster):
     def scenario(rank):
         (home := at_home(rank)).mkdir()
