@@ -176,6 +176,22 @@ def test_the_ranks_of_a_node_share_one_prefix_and_split_the_data_as_stock_does(c
     assert cluster.run(lambda rank: scenario(rank, True), ranks=2).values == stock.values
 
 
+@pytest.mark.parametrize("active_rank", [0, 1])
+def test_a_node_on_which_only_one_rank_has_the_library_splits_the_data(cluster, active_rank):
+    def scenario(rank):
+        enter(rank)
+        rank.export_variables()
+        with compile_once.activate(disable=rank.index != active_rank):
+            rank.init_group()
+            samples = ids(data := dataset(rank, "local"))  # noqa: F841
+            rank.meet("read")
+        return samples
+
+    leak(cluster)  # A leader that removed this would choose another prefix than a stock rank has.
+    first, second = cluster.run(scenario, ranks=2, env={"COMPILE_ONCE_STRICT": "0"})
+    assert sorted(first + second) == list(range(SAMPLES))
+
+
 def test_missing_rank_variables_are_named_and_the_job_starts(cluster):
     def scenario(rank):
         from streaming import StreamingDataset
