@@ -135,7 +135,9 @@ def _wait(lock: BuildLock) -> bool:
     with user_code():  # torch would fail in the same way on a folder that is missing or read-only.
         if lock.create():
             return True
-    changed, since, state = 0.0, time.monotonic(), BuilderState.UNKNOWN
+    # A program that names its `build_directory` may read the library from there, so that build is never moved.
+    may_move = EXTENSIONS.folder in Path(os.path.abspath(lock.path)).parents
+    changed, since, state, has_warned = 0.0, time.monotonic(), BuilderState.UNKNOWN, False
     while os.path.lexists(lock.path):
         # It must look dead twice, as a stock builder closes its lock a moment before it removes it.
         state = lock.builder_state(take_over=state is BuilderState.DEAD)
@@ -146,8 +148,12 @@ def _wait(lock: BuildLock) -> bool:
             changed, since = latest, time.monotonic()
         # The files' own age spares later jobs the wait. A wrong clock costs only a second build.
         age_s = time.time() - changed if state is BuilderState.UNKNOWN and changed else 0.0
-        if state is not BuilderState.DEAD and max(age_s, time.monotonic() - since) > QUIET_S:
+        is_silent = state is not BuilderState.DEAD and max(age_s, time.monotonic() - since) > QUIET_S
+        if is_silent and may_move:
             return not os.path.lexists(lock.path)
+        if is_silent and not has_warned:
+            has_warned = True
+            log.warning("waiting for the build that holds %s. If no job is building it, delete that lock.", lock.path)
         # Jitter, since waiters that check at the same moment each take the other for the builder.
         time.sleep(POLL_S * (1 + os.urandom(1)[0] / 512))
     return True

@@ -193,6 +193,28 @@ def test_a_frozen_builder_keeps_its_lock_and_blocks_no_one(cluster, run):
 
 
 @needs_baton
+def test_a_build_directory_that_the_program_names_gets_the_library_however_slow_its_builder(cluster, run):
+    (folder := cluster.folder / "build").mkdir()
+    (folder / "lock").touch()
+    os.utime(folder / "lock", (1, 1))
+
+    def scenario(rank):
+        from torch.utils import cpp_extension
+
+        psutil.disk_partitions = mounted((folder, "nfs"))
+        os.environ["COMPILE_ONCE_STRICT"] = "0"
+        after_polls(2, lambda: (folder / "lock").unlink(missing_ok=True))
+        with compile_once.activate():
+            cpp_extension.load(
+                "answer", [str(rank.folder / "answer.cpp")], build_directory=str(folder), is_python_module=False
+            )
+        return ctypes.CDLL(str(folder / "answer.so")).answer()
+
+    outcome = run(scenario)
+    assert outcome[0] == 42 and len(outcome.warnings) == 1 and "delete that lock" in outcome.log
+
+
+@needs_baton
 def test_an_old_lock_from_another_node_is_left_and_a_node_builds_once_elsewhere(cluster, run):
     usual(cluster).mkdir(parents=True)
     (lock := usual(cluster) / "lock").touch()
