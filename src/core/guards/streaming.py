@@ -5,7 +5,6 @@ segment a barrier later. Two jobs that start together pick the same one. Here th
 step, and tells the other ranks of its node.
 """
 
-import contextlib
 import functools
 import itertools
 import json
@@ -75,18 +74,13 @@ def _get_prefix(
     store: Any = dist.distributed_c10d._get_default_store() if in_group else None
     key = f"compile_once/streaming/{world.node}"
     outcome: dict[str, Any] = {}
-    guarded_ranks = [f"{key}/{rank}" for rank in range(world.ranks_per_node)]
     earlier = shm.by_prefix()
     # These two barriers stand where stock streaming has its own two, so a rank without the library meets them too.
     if in_group:
-        store.set(guarded_ranks[world.rank_of_node], "guarded")
         dist.barrier()
     if world.is_local_leader:
-        # A rank without the library has chosen its prefix by now, and the leader must come to the same.
-        are_all_guarded = not in_group or store.check(guarded_ranks)
-        reserve = functools.partial(_reserve, faults) if are_all_guarded else _reserve_as_stock
         try:
-            prefix, segment = reserve(prefixes, streams_local, streams_remote, retry)
+            prefix, segment = _reserve(faults, prefixes, streams_local, streams_remote, retry)
             outcome = {"prefix": prefix, "locals": streams_local}
         except ValueError as refusal:  # A live job downloads into the same folder. Every rank is to raise that.
             outcome = {"refusal": str(refusal)}
@@ -109,30 +103,20 @@ def _get_prefix(
 def _reserve(faults: Faults, prefixes: Any, local: list[str], remote: list[Any], retry: int) -> tuple[int, Any]:
     with shm.lock():
         _clean(faults)
-        lowest = _lowest_free(prefixes, local, remote, retry)
+        lowest = max(prefixes._check_and_find_retrying(local, remote, name, retry) for name in prefixes.SHM_TO_CLEAN)
         taken = shm.by_prefix()
         for prefix in itertools.count(lowest):
             locks = (prefixes._get_path(prefix, name) for name in ("barrier_filelock", "cache_filelock"))
             if prefix in taken or any(os.path.exists(os.path.join(tempfile.gettempdir(), name)) for name in locks):
                 continue
-            with contextlib.suppress(FileExistsError):  # A stock job, which does not take our lock, was quicker.
-                return _create(prefixes, local, prefix)
+            data = prefixes._pack_locals(local, prefix)
+            try:
+                segment = prefixes.SharedMemory(prefixes._get_path(prefix, "locals"), True, len(data))
+            except FileExistsError:  # A stock job, which does not take our lock, was quicker.
+                continue
+            segment.buf[: len(data)] = data
+            return prefix, segment
     raise AssertionError("count() is endless")
-
-
-def _reserve_as_stock(prefixes: Any, local: list[str], remote: list[Any], retry: int) -> tuple[int, Any]:
-    return _create(prefixes, local, _lowest_free(prefixes, local, remote, retry))
-
-
-def _lowest_free(prefixes: Any, local: list[str], remote: list[Any], retry: int) -> int:
-    return int(max(prefixes._check_and_find_retrying(local, remote, name, retry) for name in prefixes.SHM_TO_CLEAN))
-
-
-def _create(prefixes: Any, local: list[str], prefix: int) -> tuple[int, Any]:
-    data = prefixes._pack_locals(local, prefix)
-    segment = prefixes.SharedMemory(prefixes._get_path(prefix, "locals"), True, len(data))
-    segment.buf[: len(data)] = data
-    return prefix, segment
 
 
 def _find_stock_leaders(prefixes: Any, local: list[str], earlier: dict[int, list[Path]]) -> tuple[int, Any]:

@@ -187,8 +187,8 @@ def test_a_node_on_which_only_one_rank_has_the_library_splits_the_data(cluster, 
             rank.meet("read")
         return samples
 
-    leak(cluster)  # A leader that removed this would choose another prefix than a stock rank has.
-    first, second = cluster.run(scenario, ranks=2, env={"COMPILE_ONCE_STRICT": "0"})
+    leak(cluster)  # So that the leader's prefix is not the first.
+    first, second = cluster.run(scenario, ranks=2, env={"COMPILE_ONCE_STRICT": "0"}, timeout_s=60)
     assert sorted(first + second) == list(range(SAMPLES))
 
 
