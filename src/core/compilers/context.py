@@ -1,6 +1,8 @@
 """The state that the compiler hooks of one process work with."""
 
 import contextlib
+import functools
+import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -47,9 +49,6 @@ class CompileContext:
         self.archive = readers.get(archives.kernels)
         self.graph_archive = readers.get(archives.graphs)
         self.old_graph_archive = readers.get(archives.old_graphs)
-        import os
-
-        self.stock_dir = Path(worker_env.user_value("TRITON_CACHE_DIR") or os.path.expanduser("~/.triton/cache"))
         root, run_dir = Path(worker_env.root), worker_env.run_dir
         common: dict[str, Any] = {"stats": stats, "faults": faults, "since": worker_env.since}
         common |= {"get_claims": membership.claims, "wait_timeout_s": membership.wait_timeout_s}
@@ -119,11 +118,17 @@ def current_context() -> CompileContext | None:
     """This process's context. In a process that a rank has started, the first call builds one."""
     global _current
     if _current is None and (worker_env := WorkerEnv.inherited()) and worker_env.stack == stack_id():
-        faults = Faults(strict=worker_env.settings["strict"])
+        faults = _worker_faults(os.getpid(), worker_env.settings["strict"])
         with _lock, faults.guard("joining the parent's job", "this process compiles for itself"):
             stats = Stats(worker_env.journal, worker=True)
             _current = _current or CompileContext(worker_env, WorkerMembership(worker_env), stats, faults, Phases())
     return _current
+
+
+@functools.cache
+def _worker_faults(pid: int, strict: bool) -> Faults:
+    """One for each process, or a worker that cannot join would warn at every hook."""
+    return Faults(strict=strict)
 
 
 def sharing_context() -> CompileContext | None:

@@ -51,12 +51,13 @@ class WarmUp:
 
     def _save(self, voter: Voter, vote: WarmUpVote, models: list[nn.Module], ranks_on_host: int) -> SavedState | None:
         """Saves the state before the vote, since one rank may lack the memory for that. Both passes use this copy."""
-        state, reason = None, self.skip_reason
+        state, reason, has_failed = None, self.skip_reason, False
         with voter.faults.guard("saving the state for the warm-up", "the real step compiles what it needs"):
             try:
                 if not (reason := reason or why_unsafe(models, backward=torch.is_grad_enabled())):
                     state = SavedState(self.objects, ranks_on_host)
             except BaseException as error:  # The others are told even if this rank goes no further.
+                has_failed = True
                 vote.refuse(reason := f"the state cannot be saved ({describe(error)})")
                 raise
         if not reason:
@@ -66,10 +67,9 @@ class WarmUp:
                 f"Rank {voter.rank} cannot rehearse, as {reason}. The other ranks began without it and have not "
                 "finished, so its real step could meet their collectives. Remove the cause, or turn the warm-up off."
             )
-        if reason:
+        if reason and not has_failed:  # After a failure the guard has warned.
             warn_of_skip(voter.faults, reason)
-            return None
-        return state
+        return None if reason else state
 
     def _run_passes(self, voter: Voter, state: SavedState, deferred_tuning: DeferredTuning, *, has_peers: bool) -> bool:
         """The first pass queues autotune candidates and the second tunes. With peers both run, to stay in step."""
