@@ -1,20 +1,31 @@
 """What all trainers' callbacks share. They enter `job.step()` or `job.barrier()` in one hook, and exit in another."""
 
+import atexit
 import contextlib
-from collections.abc import Callable, Mapping
-from typing import Any
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from ..core import settings
+from ..core.errors import CompileOnceError
 from ..core.job import Job, activate, live_activation
+from ..core.patches import Patches
 from ..core.report import Report
+from ..core.reporting.phases import SETUP
+from ..core.utils.faults import Faults
 from ..core.utils.log import describe
 from ..core.utils.signals import raise_if_from_signal
 from ..core.warmup.dry_run import copy_batch
 from ..core.warmup.passes import WarmUp, warn_of_skip
 
-MetricsSink = Callable[[dict[str, float]], object]
+
+class Sink(NamedTuple):
+    """A logger or tracker, and the function that writes figures to it."""
+
+    name: str
+    write: Callable[[dict[str, float]], object]
 
 
 class Driver:
@@ -23,40 +34,55 @@ class Driver:
     It activates when it is constructed or unpickled, since models and datasets are built before any hook runs.
     """
 
-    def __init__(self, keywords: Mapping[str, Any]) -> None:
+    def __init__(self, keywords: Mapping[str, Any], is_open: bool = True) -> None:
         self.keywords = settings.validate(keywords)
-        self._block = contextlib.ExitStack()
+        self.patches = Patches()  # The methods that a warm-up has replaced.
+        self._block: contextlib.ExitStack | None = None
         self._logged: dict[str, float] | None = None
-        self._activate()
+        if is_open:
+            self._start(activate(**self.keywords))
+        else:
+            self._start(Job(settings.resolve(self.keywords), None, owns=False))
+            self.job.close()
+        self._sink_faults = Faults(strict=self.job.settings.strict)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Driver, (self.keywords,)
+        """Copying a trainer that has finished must not open a job, which nothing would close."""
+        return Driver, (self.keywords, not self.job.closed)
 
     def open(self) -> Job:
         """The job, activated again if an earlier run of the trainer has closed it."""
         if self.job.closed:
-            self._activate()
+            self._start(activate(**self.keywords))
         return self.job
 
     def begin(self, block: contextlib.AbstractContextManager[None]) -> None:
         self.end()
-        self._block.enter_context(block)
+        stack = contextlib.ExitStack()
+        stack.enter_context(block)
+        self._block = stack
 
     def end(self, error: BaseException | None = None) -> None:
-        self._block.__exit__(type(error) if error else None, error, error.__traceback__ if error else None)
+        block, self._block = self._block, None
+        if block:
+            block.__exit__(type(error) if error else None, error, error.__traceback__ if error else None)
+
+    def begin_set_up(self) -> None:
+        self.begin(self.open().step(SETUP, 0, first=True))
 
     def begin_step(self, phase: str, number: int) -> None:
         """The first step of a phase since `start_loop` is expected to compile."""
+        job = self.open()
         self._phase = phase
         self._is_first = phase not in self._started_phases
         self._started_phases.add(phase)
-        self.begin(self.open().step(phase, number, first=self._is_first))
+        self.begin(job.step(phase, number, first=self._is_first))
 
-    def end_step(self, sink: MetricsSink | None) -> None:
+    def end_step(self) -> bool:
+        """Returns whether the step was a first one, after which the figures are worth logging."""
         self.end()
-        if self._is_first:
-            self._is_first = False
-            self.log_figures(sink)
+        was_first, self._is_first = self._is_first, False
+        return was_first
 
     def start_loop(self) -> None:
         self._started_phases &= {"train"}
@@ -83,24 +109,51 @@ class Driver:
         if live := live_activation(self.job):
             warn_of_skip(live.faults, reason)
 
-    def log_figures(self, sink: MetricsSink | None) -> None:
-        if sink and not self.job.settings.disable and (metrics := self.job.report().metrics()) != self._logged:
-            self._logged = metrics
-            sink(metrics)
+    def log_figures(self, sinks: Sequence[Sink]) -> None:
+        """Write the totals, unless they are the same as last time."""
+        if not sinks or self.job.settings.disable:
+            return
+        metrics = self.job.report().metrics()
+        if metrics == self._logged:
+            return
+        self._logged = metrics
+        for sink in sinks:
+            with self._sink_faults.guard(f"writing the figures to {sink.name}", "the job goes on"):
+                sink.write(dict(metrics))
+
+    def restore_methods(self) -> None:
+        self.patches.undo()
+        self.patches = Patches()
 
     def close(self, error: BaseException | None = None) -> None:
+        """A block that is still open was left by an error. Its peers may be in a collective, so none is waited for."""
+        atexit.unregister(self._at_exit)
+        self.restore_methods()
+        if self._block and not error:
+            error = CompileOnceError("an error that ended the trainer's run")
         try:
             self.end(error)
         finally:
             self.job.__exit__(type(error) if error else None, error, None)
 
-    def _activate(self) -> None:
-        self.job = activate(**self.keywords)
+    def close_if_interrupted(self) -> None:
+        if self._block:
+            self.close()
+
+    def _at_exit(self) -> None:
+        error = getattr(sys, "last_value", None)  # Set if an exception is ending the process.
+        if live_activation(self.job) and (self._block or error):
+            self.close(error)
+
+    def _start(self, job: Job) -> None:
+        self.job = job
         self._started_phases: set[str] = set()
         self._warmed_phases: set[str] = set()
         self._phase = ""
         self._is_first = False
         self._logged = None
+        if live_activation(job):
+            atexit.register(self._at_exit)  # After the job's own, so that this one runs first.
 
 
 class Adapter:
@@ -117,3 +170,12 @@ class Adapter:
 
     def report(self) -> Report:
         return self.job.report()
+
+
+def is_built_in(logger: Any, *packages: str) -> bool:
+    """Whether a logger's `log_metrics` is the trainer's own.
+
+    Trainers call it on every rank. So any other may be a collective, count its calls, or expect certain keys.
+    """
+    method = logger.log_metrics
+    return getattr(method, "__self__", None) is logger and str(method.__module__).split(".")[0] in packages

@@ -13,10 +13,11 @@ except ModuleNotFoundError as error:
         raise
     raise ImportError("The Composer algorithm needs Composer, which is not installed: pip install mosaicml") from None
 
+from ..core.archive.storage import without_password
 from ..core.job import MAX_NAME
 from ..core.patches import Patches
 from ..core.reporting.phases import SETUP
-from ._driver import Adapter, MetricsSink
+from ._driver import Adapter, Sink, is_built_in
 
 _STEP_STARTS = {Event.BATCH_START, Event.EVAL_BATCH_START, Event.PREDICT_BATCH_START}
 _STEP_ENDS = {Event.BATCH_END, Event.EVAL_BATCH_END, Event.PREDICT_BATCH_END}
@@ -30,13 +31,17 @@ class _ComposerAdapter(Adapter):
     """The handling of events that the algorithm and the callback share."""
 
     def __repr__(self) -> str:
-        """Composer stores this in checkpoints."""
-        keywords = ", ".join(f"{name}={value!r}" for name, value in self._driver.keywords.items())
-        return f"{type(self).__name__}({keywords})"
+        """Composer stores this in checkpoints, which travel further than an archive's credentials should."""
+        keywords = dict(self._driver.keywords)
+        if "archive" in keywords:
+            keywords["archive"] = without_password(keywords["archive"])
+        arguments = ", ".join(f"{name}={value!r}" for name, value in keywords.items())
+        return f"{type(self).__name__}({arguments})"
 
     def _handle(self, event: Any, state: Any, logger: Any) -> None:
         driver = self._driver
         if event == Event.INIT:  # Weights are initialised between this event and the next, which all ranks reach.
+            driver.close_if_interrupted()
             driver.begin(driver.open().barrier(SETUP))
         elif event == Event.AFTER_LOAD:
             driver.end()
@@ -47,9 +52,10 @@ class _ComposerAdapter(Adapter):
         elif event in _FORWARDS and driver.wants_warm_up(_step_of(event, state)[0]):
             self._warm_up(event, state, logger)
         elif event in _STEP_ENDS:
-            driver.end_step(_sink(logger))
+            if driver.end_step():
+                driver.log_figures(_sinks(state, logger))
         elif event in _RUN_ENDS:
-            driver.log_figures(_sink(logger))
+            driver.log_figures(_sinks(state, logger))
 
     def _warm_up(self, event: Any, state: Any, logger: Any) -> None:
         model = next(module for module in state.model.modules() if isinstance(module, ComposerModel))
@@ -118,5 +124,10 @@ def _dry_run(event: Any, state: Any, model: Any, batch: Any) -> None:
     total.backward()
 
 
-def _sink(logger: Any) -> MetricsSink | None:
-    return logger.log_metrics if dist.get_global_rank() == 0 else None
+def _sinks(state: Any, logger: Any) -> list[Sink]:
+    step = int(state.timestamp.batch)
+    return [
+        Sink(type(destination).__name__, functools.partial(destination.log_metrics, step=step))
+        for destination in logger.destinations
+        if dist.get_global_rank() == 0 and is_built_in(destination, "composer")
+    ]

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..core.patches import Patches
-from ..core.reporting.phases import SETUP
-from ._driver import Adapter, MetricsSink
+from ._driver import Adapter, Sink, is_built_in
 
 _PACKAGES = [name for name in ("lightning.pytorch", "pytorch_lightning") if find_spec(name.split(".")[0])]
 if not _PACKAGES:
@@ -31,20 +30,15 @@ class CompileOnce(Adapter, _Callback):
     Construct it before the model: the constructor already places the caches and guards the workers.
     """
 
-    _patches = Patches()  # Stays empty: `_wrap_next_call` gives each instance its own.
-
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._driver.begin(self._driver.open().barrier(SETUP))
-        # No callback hook follows `configure_model` on every rank and in every stage, but `strategy.setup` does.
-        self._wrap_next_call(trainer.strategy, "setup", self._set_up_strategy)
+        self._driver.begin_set_up()  # It lasts through `configure_model` and the wrapping, until a loop starts.
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._patches.undo()
+        self._driver.end()
         self._driver.close()
-        self._driver.log_figures(_sink(trainer))
+        self._driver.log_figures(_sinks(trainer))
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._patches.undo()
         self._driver.close(exception)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
@@ -66,20 +60,16 @@ class CompileOnce(Adapter, _Callback):
         self._begin_step(trainer, f"predict loader {dataloader_idx}", batch_idx, "predict_step")
 
     def _end_step(self, trainer: Any, *_: Any, **__: Any) -> None:
-        self._patches.undo()
-        self._driver.end_step(_sink(trainer))
+        self._driver.restore_methods()
+        if self._driver.end_step():
+            self._driver.log_figures(_sinks(trainer))
 
     def _start_loop(self, *_: Any, **__: Any) -> None:
+        self._driver.end()
         self._driver.start_loop()
 
     on_train_batch_end = on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _end_step
-    on_validation_start = on_test_start = on_predict_start = _start_loop
-
-    def _set_up_strategy(self, set_up: Callable[..., None], trainer: Any) -> None:
-        # This ends the barrier before DDP's first collective, and opens a new scope since FSDP may launch kernels.
-        self._driver.begin(self.job.step(SETUP, 0, first=True))
-        set_up(trainer)
-        self._driver.end()
+    on_train_start = on_validation_start = on_test_start = on_predict_start = _start_loop
 
     def _begin_step(self, trainer: Any, phase: str, number: int, method: str) -> None:
         self._driver.begin_step(phase, number)
@@ -109,14 +99,16 @@ class CompileOnce(Adapter, _Callback):
 
     def _wrap_next_call(self, strategy: Any, method: str, hook: Callable[..., Any]) -> None:
         """Route the next call of a strategy's method, and only that one, through `hook(method, ...)`."""
-        self._patches.undo()
-        self._patches = patches = Patches()
 
-        def once(*args: Any, **kwargs: Any) -> Any:
-            patches.undo()
-            return hook(getattr(strategy, method), *args, **kwargs)
+        def once(original: Callable[..., Any], called: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if called is not strategy:
+                return original(called, *args, **kwargs)
+            self._driver.restore_methods()
+            return hook(functools.partial(original, strategy), *args, **kwargs)
 
-        patches.set(strategy, method, once)
+        self._driver.restore_methods()
+        # A method that was set on the strategy itself would go with its copies, and could not be pickled.
+        self._driver.patches.around(type(strategy), method, once)
 
 
 def _why_no_warm_up(trainer: Any, method: str) -> str | None:
@@ -131,11 +123,19 @@ def _why_no_warm_up(trainer: Any, method: str) -> str | None:
     return None
 
 
-def _sink(trainer: Any) -> MetricsSink | None:
+def _sinks(trainer: Any) -> list[Sink]:
     """Writes to the loggers directly. `LightningModule.log` raises in most hooks, and would fill `callback_metrics`."""
+    step = trainer.fit_loop.epoch_loop._batches_that_stepped
+    return [
+        Sink(type(logger).__name__, functools.partial(_write, logger, step))
+        for logger in trainer.loggers
+        if trainer.is_global_zero and is_built_in(logger, "lightning", "lightning_fabric", "pytorch_lightning")
+    ]
 
-    def log_metrics(metrics: dict[str, float]) -> None:
-        for logger in trainer.loggers:
-            logger.log_metrics(metrics, step=trainer.fit_loop.epoch_loop._batches_that_stepped)
 
-    return log_metrics if trainer.is_global_zero and trainer.loggers else None
+def _write(logger: Any, step: int, metrics: dict[str, float]) -> None:
+    if any(kind.__name__ == "WandbLogger" for kind in type(logger).__mro__):
+        # A row of our own would advance the run's step, and W&B drops what the program then logs at an earlier one.
+        logger.experiment.log(metrics, commit=False)
+    else:
+        logger.log_metrics(metrics, step=step)

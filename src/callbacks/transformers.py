@@ -1,16 +1,13 @@
-"""The callback for Hugging Face's `Trainer`, and for the trainers that derive from it.
+"""The callback for Hugging Face's `Trainer`, and for the trainers that derive from it."""
 
-Its hooks are given neither the trainer nor a batch, and none comes before an eval step or after an error. So the
-callback finds the trainer that calls it, and wraps four of that object's public methods.
-"""
-
-import copy
+import contextlib
 import functools
-import sys
-import traceback
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar
+
+import torch
 
 try:
     from transformers import Trainer, TrainerCallback
@@ -19,12 +16,11 @@ except ModuleNotFoundError as error:
         raise
     raise ImportError("This callback needs transformers, which is not installed: pip install transformers") from None
 
-from ..core.job import MAX_NAME
-from ..core.patches import Patches
-from ..core.reporting.phases import SETUP
-from ._driver import Adapter, MetricsSink
+from ._driver import Adapter
+from ._forward_watcher import ForwardWatcher, running_loaders
+from ._trackers import tracker_sinks
 
-_DISPLAYS = ("ProgressCallback", "PrinterCallback", "NotebookProgressCallback")
+_DATASETS = ("train_dataset", "eval_dataset")
 
 
 class CompileOnce(Adapter, TrainerCallback):  # type: ignore[misc]
@@ -33,102 +29,194 @@ class CompileOnce(Adapter, TrainerCallback):  # type: ignore[misc]
     Construct it before the model: the constructor already places the caches and guards the workers.
     """
 
-    _trainer: Any = None  # While it trains.
-    _loop = ("eval", 0)  # The phase of the running eval or predict loop, and the number of its next step.
+    # Callbacks that may get no further hook: after an error, or from a trainer that is built and never run.
+    _running: ClassVar["CompileOnce | None"] = None
+    _setting_up: ClassVar["CompileOnce | None"] = None
 
-    def on_init_end(self, *_: Any, **__: Any) -> None:
-        self._attach()
+    _is_training = False
+    _is_in_train_step = False
+    _was_in_train_step = False  # When the last evaluation began.
+    _train_step = 0
+    _eval_step: int | None = None  # The number of the running step of an eval or predict loop.
+    _eval_loaders = 0  # How many loaders are running during that loop.
+    _watcher: ForwardWatcher | None = None
 
-    on_prediction_step = on_init_end  # For a callback that was added to an existing trainer.
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy takes no part in the original's run."""
+        return {name: value for name, value in vars(self).items() if name not in vars(CompileOnce)}
 
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self._trainer = self._attach()
-        self._driver.end()
+    def on_init_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+        self._end_earlier_run()
+        self._driver.begin_set_up()  # No hook comes between this one and the wrapping of the model.
+        CompileOnce._setting_up = self
+        self._replace_steps()
+        self._watch(model)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+        self._end_earlier_run()
+        self._driver.open()
+        self._replace_steps()
+        self._is_training, self._was_in_train_step, CompileOnce._running = True, False, self
+        self._expect_eval(model, is_due=args.eval_on_start)
+
+    def on_epoch_begin(self, *_: Any, **__: Any) -> None:
+        self._stop_watching()
 
     def on_step_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
-        self._driver.begin_step("train", state.global_step)
+        self._stop_watching()
+        self._train_step = state.global_step
+        self._begin_train_step()
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **__: Any) -> None:
-        self._driver.end_step(sink := _sink(self._trainer))
-        if control.should_training_stop:  # The loggers will have closed by `on_train_end`.
-            self._driver.log_figures(sink)
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+        self._is_in_train_step = False
+        self._watch(model)  # A callback that comes before this one may evaluate in its `on_step_end`.
 
-    def on_train_end(self, *_: Any, **__: Any) -> None:
-        self._trainer = None
+    def on_step_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+        self._is_in_train_step = False
+        if self._driver.end_step():
+            self._log_figures(args, state)
+        self._expect_eval(model, is_due=control.should_evaluate)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+        self._is_in_train_step, self._eval_step = False, None
+        self._driver.end_step()
+        if control.should_training_stop:  # The trackers will have closed by `on_train_end`.
+            self._log_figures(args, state)
+        self._expect_eval(model, is_due=control.should_evaluate)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+        self._driver.end()
+        self._close()
+        self._watch(model)
+
+    def on_prediction_step(self, *_: Any, **__: Any) -> None:
+        if self._is_in_train_step:  # Most likely that step has raised, and the program has gone on to evaluate.
+            self._close()
+            self._was_in_train_step = True
+        elif self._eval_step is not None and running_loaders() > self._eval_loaders:  # The last loop has raised.
+            self._close()
+        self._begin_eval()
+        self._eval_step = (self._eval_step or 0) + 1
+        self._driver.begin_step("eval", self._eval_step)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+        self._eval_step = None
+        self._driver.end_step()
+        if not self._is_training:
+            self._close()
+        self._log_figures(args, state)
+        self._watch(model)
+
+    def on_predict(self, args: Any, state: Any, control: Any, metrics: Any = None, **kwargs: Any) -> None:
+        CompileOnce.on_evaluate(self, args, state, control, **kwargs)  # A subclass's is not for predictions.
+
+    def _before_forward(self, has_new_loader: bool) -> None:
+        if has_new_loader:
+            self._begin_eval()
+        elif self._was_in_train_step and torch.is_grad_enabled():  # No error: a callback evaluated in mid-step.
+            self._begin_train_step()
+
+    def _begin_train_step(self) -> None:
+        self._is_training = self._is_in_train_step = True
+        self._was_in_train_step, self._eval_step, CompileOnce._running = False, None, self
+        self._driver.begin_step("train", self._train_step)
+
+    def _expect_eval(self, model: Any, *, is_due: bool) -> None:
+        """Even if none is due, a later callback may ask for one, or call `evaluate()` itself."""
+        if is_due:
+            self._begin_eval(has_loader=False)
+        self._watch(model)
+
+    def _begin_eval(self, *, has_loader: bool = True) -> None:
+        if self._eval_step is None:
+            self._end_set_up()
+            self._eval_step, CompileOnce._running = 0, self
+            self._eval_loaders = running_loaders() + (not has_loader)
+            self._driver.start_loop()
+            self._driver.begin_step("eval", 0)
+
+    def _watch(self, model: Any) -> None:
+        if model is not None and not self.job.settings.disable:
+            self._watcher = self._watcher or ForwardWatcher(self._before_forward)
+            self._watcher.watch(model)
+
+    def _stop_watching(self) -> None:
+        if self._watcher:
+            self._watcher.stop()
+
+    def _log_figures(self, args: Any, state: Any) -> None:
+        if state.is_world_process_zero:
+            self._driver.log_figures(tracker_sinks(args, state.global_step))
+
+    def _close(self) -> None:
+        self._is_training = self._is_in_train_step = False
+        self._eval_step = CompileOnce._running = None
         self._driver.close()
 
-    def _attach(self) -> Any:
-        """Returns the trainer that has called the hook."""
-        owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe()))
-        trainer = next((owner for owner in owners if isinstance(owner, Trainer)), None)
-        if trainer and self not in (attached := vars(trainer).setdefault("_compile_once_callbacks", [])):
-            attached.append(self)
-            hooks = {"train": self._train, "evaluation_loop": self._evaluation_loop}
-            hooks |= {"training_step": self._training_step, "prediction_step": self._prediction_step}
-            for name, hook in hooks.items():
-                setattr(trainer, name, functools.partial(hook, trainer, getattr(trainer, name)))
-        return trainer
+    def _end_earlier_run(self) -> None:
+        self._end_set_up()
+        if CompileOnce._running:
+            CompileOnce._running._close()
 
-    def _train(self, trainer: Any, train: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self not in trainer.callback_handler.callbacks:
-            return train(*args, **kwargs)
-        self._driver.begin(self._driver.open().step(SETUP, 0, first=True))
-        try:
-            return train(*args, **kwargs)
-        except BaseException as error:
-            self._trainer = None
-            self._driver.close(error)
-            raise
+    def _end_set_up(self) -> None:
+        callback, CompileOnce._setting_up = CompileOnce._setting_up, None
+        if callback:
+            callback._driver.end()
 
-    def _evaluation_loop(self, trainer: Any, loop: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self not in trainer.callback_handler.callbacks:
-            return loop(*args, **kwargs)
-        self._driver.open()
-        self._driver.start_loop()
-        self._loop = str(kwargs.get("metric_key_prefix", "eval"))[:MAX_NAME], 0
-        try:
-            output = loop(*args, **kwargs)
-        except BaseException as error:
-            (self._driver.end if self._trainer else self._driver.close)(error)
-            raise
-        if not self._trainer:
-            self._driver.close()
-        return output
+    def _replace_steps(self) -> None:
+        """The warm-up needs a batch. A method that was set on the trainer itself would go with its copies."""
+        self._driver.restore_methods()
+        if self.job.settings.warmup and not self.job.settings.disable:
+            for name, phase in (("training_step", "train"), ("prediction_step", "eval")):
+                for owner in _classes_that_define(name):
+                    self._driver.patches.around(owner, name, functools.partial(self._warm_up_then_step, phase))
 
-    def _training_step(self, trainer: Any, step: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self._trainer:
-            self._warm_up("train", trainer, functools.partial(step, model), model, (args, kwargs))
-        return step(model, *args, **kwargs)
+    def _warm_up_then_step(
+        self, phase: str, step: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        is_ours = isinstance(trainer, Trainer) and self in trainer.callback_handler.callbacks
+        is_expected = self._is_in_train_step == (phase == "train") and bool(args)  # The trainer passes the model first.
+        if is_ours and is_expected and self._driver.wants_warm_up(phase):
+            if phase == "eval":
+                self._stop_watching()
+                self._begin_eval()
+            self._warm_up(trainer, functools.partial(step, trainer, args[0]), args[0], (args[1:], kwargs))
+        return step(trainer, *args, **kwargs)
 
-    def _prediction_step(self, trainer: Any, step: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self.job.closed or self not in trainer.callback_handler.callbacks:
-            return step(model, *args, **kwargs)
-        phase, number = self._loop
-        self._loop = phase, number + 1
-        self._driver.begin_step(phase, number)
-        self._warm_up(phase, trainer, functools.partial(step, model), model, (args, kwargs))
-        output = step(model, *args, **kwargs)
-        self._driver.end_step(_sink(trainer))
-        return output
-
-    def _warm_up(self, phase: str, trainer: Any, step: Callable[..., Any], model: Any, arguments: Any) -> None:
-        if not self._driver.wants_warm_up(phase):
-            return
+    def _warm_up(self, trainer: Any, step: Callable[..., Any], model: Any, arguments: Any) -> None:
         if reason := _why_no_warm_up(trainer):
             self._driver.skip_warm_up(reason)
             return
-        # A subclass keeps its running metrics in private attributes. The saved state covers what is inside them.
-        private = {name: value for name, value in vars(trainer).items() if name.startswith("_")}
 
         def dry_run(batch: Any) -> None:
-            try:
-                with Patches() as muted:
-                    muted.set(trainer, "log", lambda *_, **__: None)
-                    step(*batch[0], **batch[1])
-            finally:
-                vars(trainer).update(private)
+            with _attributes_restored(trainer):
+                trainer.log = lambda *_, **__: None
+                step(*batch[0], **batch[1])
 
-        self._driver.warm_up(dry_run, arguments, model, SimpleNamespace(**private))
+        # A subclass keeps running metrics in attributes. The saved state covers what is inside them.
+        attributes = {name: value for name, value in vars(trainer).items() if not name.endswith(_DATASETS)}
+        self._driver.warm_up(dry_run, arguments, model, SimpleNamespace(**attributes))
+
+
+def _classes_that_define(name: str) -> set[type]:
+    """For `Trainer` and each subclass, the class from which it takes the method."""
+    owners, kinds = set(), [Trainer]
+    while kinds:
+        kind = kinds.pop()
+        kinds += kind.__subclasses__()
+        owners.add(next(base for base in kind.__mro__ if name in vars(base)))
+    return {owner for owner in owners if inspect.isfunction(vars(owner)[name])}
+
+
+@contextlib.contextmanager
+def _attributes_restored(trainer: Any) -> Iterator[None]:
+    before = dict(vars(trainer))
+    try:
+        yield
+    finally:
+        for name in vars(trainer).keys() - before.keys():
+            del vars(trainer)[name]
+        vars(trainer).update(before)
 
 
 def _why_no_warm_up(trainer: Any) -> str | None:
@@ -137,14 +225,3 @@ def _why_no_warm_up(trainer: Any) -> str | None:
     if type(trainer)._prepare_inputs is not Trainer._prepare_inputs:
         return f"{type(trainer).__name__} makes its own inputs in each step, as by generating them"
     return None
-
-
-def _sink(trainer: Any) -> MetricsSink | None:
-    """Writes to the loggers directly. `Trainer.log` would add to the history, and cancel the step's own log."""
-
-    def log_metrics(metrics: dict[str, float]) -> None:
-        loggers = copy.copy(trainer.callback_handler)
-        loggers.callbacks = [each for each in loggers.callbacks if type(each).__name__ not in _DISPLAYS]
-        loggers.on_log(trainer.args, trainer.state, copy.copy(trainer.control), metrics)
-
-    return log_metrics if trainer and trainer.is_world_process_zero() else None

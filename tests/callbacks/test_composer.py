@@ -1,6 +1,8 @@
 """The Composer algorithm, on real trainers."""
 
+import atexit
 import copy
+import pickle
 import sys
 
 import pytest
@@ -8,14 +10,14 @@ import torch
 
 composer = pytest.importorskip("composer")
 
-from composer.loggers import InMemoryLogger
+from composer.loggers import InMemoryLogger, LoggerDestination
 from composer.utils import reproducibility
 
 from compile_once.callbacks.composer import CompileOnce, CompileOnceCallback
 from rig import kernels, traces, training
 from rig.composer_model import Classifier, loader
 from rig.ranks import wait_until
-from rig.training import KERNELS
+from rig.training import DEFAULTS, KERNELS
 
 
 def trainer_on(rank, *algorithms, model=None, **options):
@@ -174,6 +176,61 @@ def test_an_exception_and_then_close_leaves_nothing(cluster):
 
     outcome = cluster.run(scenario)
     assert outcome[0] == ([], []) and "the warm-up pass failed (KeyError" in outcome.log
+
+
+def test_a_logger_that_is_a_collective_gets_the_calls_that_it_gets_on_stock(cluster):
+    class Averaging(LoggerDestination):
+        def log_metrics(self, metrics, step=None):
+            torch.distributed.all_reduce(total := torch.tensor(float(len(metrics))))
+            self.totals.append((step, total.item()))
+
+    def scenario(rank, library):
+        logger, callbacks = Averaging(), []
+        logger.totals = []
+        algorithms = [CompileOnce()] if library else []
+        trainer, _ = trainer_on(rank, *algorithms, loggers=logger, callbacks=callbacks, max_duration="2ba")
+        trainer.fit()
+        return logger.totals, callbacks, training.replaced_methods(trainer, trainer.engine, trainer.logger)
+
+    stock, ours = (
+        cluster.run(lambda rank, on=on: scenario(rank, on), ranks=2, env=DEFAULTS, timeout_s=90) for on in (False, True)
+    )
+    assert ours.values == stock.values and stock[0][0] and not ours.warnings
+
+
+def test_an_archives_password_reaches_no_checkpoint_or_log(cluster):
+    def scenario(rank):
+        algorithm = CompileOnce(archive="memory://user:hunter2@place/kernels")
+        options = {"save_folder": "saved", "save_filename": "last.pt", "log_to_console": True, "log_traces": True}
+        trainer, _ = trainer_on(rank, algorithm, max_duration="1ba", **options)
+        trainer.fit()
+        trainer.close()
+        return (rank.run / "saved/last.pt").read_bytes(), pickle.loads(pickle.dumps(algorithm)).job.settings.archive
+
+    outcome = cluster.run(scenario, env=DEFAULTS)
+    checkpoint, unpickled = outcome[0]
+    assert b"CompileOnce(archive='memory://" in checkpoint and b"hunter2" not in checkpoint
+    assert "hunter2" not in outcome.output and "hunter2" in unpickled
+
+
+def test_a_rank_that_fails_in_set_up_exits_without_waiting_for_the_others(cluster):
+    def scenario(rank):
+        class Failing(composer.Callback):
+            def before_load(self, state, logger):
+                rank.meet("inside the barrier")
+                if rank.index == 1:
+                    raise KeyError
+                rank.wait_for("exited")  # As in a collective that the other rank never reaches.
+                raise KeyError
+
+        with pytest.raises(KeyError):
+            trainer_on(rank, CompileOnce(), callbacks=Failing())
+        atexit._run_exitfuncs()
+        rank.signal("exited")
+        rank.meet("done")
+        return traces.patches(), traces.threads()
+
+    assert cluster.run(scenario, ranks=2, env=DEFAULTS, timeout_s=90).values == [([], [])] * 2
 
 
 def test_it_trains_with_no_triton(cluster):

@@ -1,14 +1,19 @@
 """The Lightning callback, on real trainers."""
 
+import copy
 import os
+import pickle
 import signal
 import sys
 import threading
+from datetime import timedelta
+from unittest import mock
 
 import psutil
 import pytest
 import torch
 from lightning.pytorch import Callback, LightningModule, seed_everything
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import IterableDataset
 
@@ -17,19 +22,18 @@ from compile_once.callbacks.lightning import CompileOnce
 from rig import kernels, traces, training
 from rig.namespaces import mounted
 from rig.stack import TORCH
-from rig.training import KERNELS, Classifier, loader
+from rig.training import DEFAULTS, KERNELS, Classifier, loader
 
 
 def test_four_ranks_compile_once_and_agree(cluster):
     def scenario(rank):
         rank.gpu.device = rank.index
-        trainer = training.trainer(rank, callback := CompileOnce(), logger=training.Recorder())
+        trainer = training.trainer(rank, callback := CompileOnce(), logger=CSVLogger("logs", version=0))
         trainer.fit(model := Classifier(), loader(), loader(16))
         assert (traces.patches(), traces.threads()) == ([], [])
-        logged = training.split_rows(trainer.logger.rows)[1]
-        assert bool(logged) == (rank.index == 0)
-        if logged:
-            assert logged[-1]["compile_once/compiled"] == callback.report().total.compiled == KERNELS
+        if rank.index == 0:
+            logged = float(training.figures_in(trainer.logger)[-1]["compile_once/compiled"])
+            assert logged == callback.report().total.compiled == KERNELS
         return str(model.net.tuner.best_config), set(rank.gpu.loaded)
 
     outcome = cluster.run(scenario, ranks=4, nodes=2)
@@ -77,7 +81,7 @@ def test_results_are_bit_identical_off_on_and_with_warm_up(cluster, static_graph
         return (
             training.digest(*model.state_dict().values(), *moments),
             model.order,
-            training.split_rows(trainer.logger.rows)[0],
+            trainer.logger.rows,
             {name: value.item() for name, value in trainer.callback_metrics.items()},
             training.random_streams(),
         )
@@ -204,7 +208,7 @@ def test_a_failure_leaves_no_patch_thread_or_claim(cluster, where):
         with pytest.raises(SystemExit if where == "SIGTERM" else KeyError):
             trainer.fit(Failing(), loader())
         assert (traces.patches(), traces.threads(), traces.variables()) == ([], [], before)
-        assert not {"setup", "training_step"} & vars(trainer.strategy).keys()
+        assert not training.replaced_methods(trainer.strategy)
         failing.clear()
         with compile_once.activate(wait_timeout_s=3600) as job:
             kernels.launch(1)
@@ -310,7 +314,7 @@ def test_fsdp_results_are_the_same_with_warm_up(cluster, version):
         trainer = training.trainer(rank, CompileOnce(**settings), strategy=strategy, **options)
         trainer.fit(model := Sharded(), loader(), loader(16))
         shards = [getattr(each, "_local_tensor", each) for each in [*model.parameters(), *model.buffers()]]
-        return training.digest(*shards), training.split_rows(trainer.logger.rows)[0], training.random_streams()
+        return training.digest(*shards), trainer.logger.rows, training.random_streams()
 
     warm = cluster.run(lambda rank: scenario(rank, warmup=True), ranks=2, nodes=2)
     warm.assert_compiled_once(KERNELS + 1)
@@ -433,6 +437,102 @@ def test_a_rank_whose_rehearsal_fails_raises_if_the_others_cannot_finish_theirs(
         return "raised"
 
     assert cluster.run(scenario, ranks=2, may_die=[0], timeout_s=60)[1] == "raised"
+
+
+@pytest.mark.any_stack
+def test_a_logger_that_is_a_collective_gets_the_calls_that_it_gets_on_stock(cluster):
+    class Averaging(CSVLogger):
+        def log_metrics(self, metrics, step=None):
+            torch.distributed.all_reduce(total := torch.tensor(float(len(metrics))))
+            self.totals.append((step, total.item()))
+
+    def scenario(rank, library):
+        logger = Averaging("logs")
+        logger.totals, model = [], Classifier()
+        trainer = training.trainer(rank, *[CompileOnce()] if library else [], logger=logger)
+        trainer.fit(model, loader(16), loader(8))
+        return logger.totals
+
+    stock, ours = (
+        cluster.run(lambda rank, on=on: scenario(rank, on), ranks=2, env=DEFAULTS, timeout_s=90) for on in (False, True)
+    )
+    assert ours.values == stock.values and stock[0] and not ours.warnings
+
+
+@pytest.mark.any_stack
+def test_a_logger_that_fails_costs_one_warning(cluster):
+    def scenario(rank):
+        logger = CSVLogger("logs")
+        logger.experiment.log_metrics = mock.Mock(side_effect=OSError("no space left"))
+        trainer = training.trainer(rank, CompileOnce(), logger=logger)
+        return len(trainer.predict(Classifier(), loader(8)) + trainer.predict(Classifier(), loader(8)))
+
+    outcome = cluster.run(scenario, env=DEFAULTS)
+    (warning,) = outcome.warnings
+    assert outcome[0] == 4 and "writing the figures to CSVLogger failed (OSError: no space left)" in warning
+
+
+def test_set_up_has_long_timeouts_with_no_method_replaced(cluster):
+    def scenario(rank):
+        seen = {}
+
+        class Watching(Classifier):
+            def look(self, where):
+                seen[where] = training.timeout_s(), training.replaced_methods(self.trainer, self.trainer.strategy)
+
+            def configure_model(self):
+                self.look("configure_model")
+
+            def configure_optimizers(self):
+                self.look("wrapping")
+                return super().configure_optimizers()
+
+            def on_train_batch_start(self, batch, number):
+                self.look(number)
+
+        strategy = DDPStrategy(timeout=timedelta(seconds=200))
+        training.trainer(rank, CompileOnce(), strategy=strategy).fit(Watching(), loader(16))
+        return seen
+
+    long, short = (1800, []), (200, [])
+    expected = {"configure_model": long, "wrapping": long, 0: long, 1: short}
+    assert cluster.run(scenario, ranks=2, env=DEFAULTS).values == [expected] * 2
+
+
+class Picklable(LightningModule):
+    """Lightning gives each callback the module's `log`, and so the module is pickled with it."""
+
+    def predict_step(self, batch):
+        kernels.launch(int(batch[2][-1]))
+
+
+@pytest.mark.any_stack
+@pytest.mark.parametrize("warmup", [False, True])
+def test_copies_of_the_trainer_are_their_own_and_a_checkpoint_has_no_secret(cluster, warmup):
+    def scenario(rank):
+        copies = []
+
+        class Copying(Callback):
+            def setup(self, trainer, *_, **__):
+                copies.append(copy.copy(trainer.strategy))
+                pickle.dumps(callback)
+
+            on_predict_batch_start = setup
+
+        callback = CompileOnce(warmup=warmup, archive="memory://user:hunter2@place/kernels")
+        trainer = training.trainer(rank, callback, Copying())
+        trainer.predict(Picklable(), loader(8))
+        trainer.save_checkpoint("saved.ckpt")
+        assert b"hunter2" not in (rank.run / "saved.ckpt").read_bytes()
+        assert len(copies) == 3 and not training.replaced_methods(*copies)
+        for twin in (copy.deepcopy(callback), pickle.loads(pickle.dumps(callback))):
+            assert (traces.patches(), traces.threads()) == ([], [])
+            assert twin.job.settings == callback.job.settings and "hunter2" in twin.job.settings.archive
+        training.trainer(rank, twin).predict(Picklable(), loader(12))
+        return twin.report().total.compiled
+
+    outcome = cluster.run(scenario, env=DEFAULTS)
+    assert outcome[0] == 1 and "hunter2" not in outcome.output
 
 
 def test_it_trains_with_no_triton(cluster):

@@ -29,7 +29,7 @@ class Recorder(TrainerCallback):
 
 
 class Counting(Trainer):
-    """Keeps running figures in private attributes, as TRL's trainers do."""
+    """Keeps running figures in attributes, as TRL's trainers do."""
 
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
@@ -37,6 +37,7 @@ class Counting(Trainer):
 
     def compute_loss(self, model, inputs, *args, **kwargs):
         self._samples += len(inputs["x"])
+        self.passes = getattr(self, "passes", 0) + 1
         self._losses["train"].append(None)
         return super().compute_loss(model, inputs, *args, **kwargs)
 
@@ -46,18 +47,21 @@ def samples(count):
     return [{"x": torch.randn(8, generator=dice), "labels": index % 2} for index in range(count)]
 
 
-def trainer(folder, *callbacks, kind=Counting, **options):
+def trainer(folder, *callbacks, kind=Counting, model=None, metrics=None, **options):
     set_seed(1)
     defaults = {"use_cpu": True, "report_to": [], "save_strategy": "no", "disable_tqdm": True, "logging_steps": 1}
     defaults |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "num_train_epochs": 2}
-    arguments = TrainingArguments(str(folder), eval_strategy="epoch", **defaults | options)
-    return kind(Model(), arguments, train_dataset=samples(36), eval_dataset=samples(12), callbacks=list(callbacks))
+    arguments = TrainingArguments(str(folder), **{"eval_strategy": "epoch"} | defaults | options)
+    datasets = {"train_dataset": samples(36), "eval_dataset": samples(12)}
+    return kind(
+        Model() if model is None else model, arguments, **datasets, compute_metrics=metrics, callbacks=list(callbacks)
+    )
 
 
 def results(trained):
     losses = [(row.get("loss"), row.get("eval_loss")) for row in trained.state.log_history]
     weights, buffers = (training.digest(*tensors) for tensors in (trained.model.parameters(), trained.model.buffers()))
-    return weights, buffers, losses, training.random_streams(), trained._samples, trained._losses
+    return weights, buffers, losses, training.random_streams(), trained._samples, trained._losses, trained.passes
 
 
 def main():

@@ -1,8 +1,10 @@
 """A model that is sensitive to everything a warm-up could disturb, for Lightning."""
 
+import csv
 import gc
 import hashlib
 import random
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -32,6 +34,7 @@ class Net(nn.Module):
 
 
 KERNELS = 2 + 3
+DEFAULTS = {"COMPILE_ONCE_STRICT": "0", "HF_HUB_OFFLINE": "1"}
 
 
 class Noisy(Dataset):
@@ -119,10 +122,29 @@ class Recorder(Logger):
         pass
 
 
-def split_rows(rows):
-    """The user's rows, and the library's."""
-    is_ours = lambda row: any(name.startswith("compile_once/") for name in row[1])
-    return [row for row in rows if not is_ours(row)], [row[1] for row in rows if is_ours(row)]
+def figures_in(logger):
+    """The library's rows in the file of a `CSVLogger`."""
+    with open(Path(logger.log_dir, "metrics.csv")) as file:
+        return [row for row in csv.DictReader(file) if row.get("compile_once/compiled")]
+
+
+def timeout_s():
+    """That of the process group's store, which every version of torch lets the library stretch."""
+    store = torch.distributed.distributed_c10d._get_default_store()
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return store.timeout.total_seconds()
+
+
+def replaced_methods(*objects):
+    """The names under which an object, or one of its classes, has a function of the library's."""
+
+    def is_ours(value):
+        function = getattr(value, "func", value)
+        return getattr(function, "__globals__", {}).get("__name__", "").startswith("compile_once")
+
+    owners = [owner for each in objects for owner in (each, *type(each).__mro__)]
+    return [name for owner in owners for name, value in vars(owner).items() if callable(value) and is_ours(value)]
 
 
 def trainer(rank, *callbacks, make=Trainer, **options):
