@@ -3,13 +3,24 @@
 import pytest
 
 from rig.graph_jobs import needs_graph_hooks
-from twins import jobs
-
-pytestmark = [needs_graph_hooks, pytest.mark.any_stack, pytest.mark.inductor_imported]
+from twins.kinds import KINDS
 
 
+@needs_graph_hooks
+@pytest.mark.any_stack
+@pytest.mark.inductor_imported
 @pytest.mark.parametrize(("seeds", "verify"), [((0, 1, 11, 12), True), ((6, 9, 10, 14), False)])
 def test_results_and_code_equal_stocks(cluster, seeds, verify):
-    counts, faults, _ = jobs.check(cluster, seeds, verify=verify)
+    counts, faults, _ = KINDS["graphs"].check(cluster, seeds, verify=verify)
     assert not faults and counts["programs"] == len(seeds)
     assert counts["verified" if verify else "not lowered"] >= len(seeds)
+
+
+@pytest.mark.parametrize(
+    "trainer", [pytest.param("lightning", marks=pytest.mark.any_stack), "transformers", "composer"]
+)
+def test_a_trainers_program_sees_what_it_sees_on_stock(cluster, trainer):
+    if not KINDS[trainer].is_installed():
+        pytest.skip(f"needs {KINDS[trainer].needs}")
+    counts, faults, _ = KINDS[trainer].check(cluster, range(4))
+    assert not faults and 0 < counts["compiled"] < counts["compiled on stock"]

@@ -4,22 +4,17 @@ Stock runs each variant on a node of its own. The library runs a job of two node
 the first one's archive. Nothing is stood in for: on the CPU, Inductor's C++ is compiled and run.
 """
 
-import contextlib
 import difflib
 import functools
-import io
 import os
 import re
-import tempfile
 from collections import Counter
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
 import compile_once
 from rig import inductor
-from rig.ranks import Cluster
 
 from .programs import Program
 
@@ -64,14 +59,6 @@ def check(cluster, seeds, *, device="cpu", verify=False):
     counts["verified"] = sum(figures.verified for _, figures in (*first, *second))
     reasons = {reason for _, each in (*first, *second) for reason in (*each.not_shared, *each.not_archived)}
     return counts, faults, reasons
-
-
-def check_in_new_folder(seeds, device, verify):
-    with tempfile.TemporaryDirectory(prefix="twins-") as folder, contextlib.redirect_stdout(io.StringIO()) as output:
-        try:
-            return check(Cluster(Path(folder), None, "rig.preload_inductor"), seeds, device=device, verify=verify)
-        except AssertionError as error:
-            return Counter(), [f"seeds {seeds}: {error}\n{output.getvalue()[-3000:]}"], set()
 
 
 def _run_programs(programs, variant_of, device, settings, rank):

@@ -1,0 +1,1 @@
+"""Generated programs for the three trainers. They run on the CPU, with real compiles for the stand-in GPU."""
