@@ -1,4 +1,4 @@
-"""`compile-once cache import`: takes the kernels of a stock Triton cache into this node's cache."""
+"""`compile-once cache import`: takes the kernels and winners of a stock Triton cache into this node's cache."""
 
 import argparse
 import contextlib
@@ -22,7 +22,7 @@ _SKIPPED_SHOWN = 20
 
 def register(actions: _common.Commands) -> None:
     details = "Run it in the job's own environment. The stock cache is not changed."
-    parser = _common.command(actions, "import", _import, "take in the kernels of a stock Triton cache", details)
+    parser = _common.command(actions, "import", _import, "take in a stock Triton cache", details)
     parser.add_argument("folder", nargs="?", type=Path, help="the stock cache (default: where Triton keeps it)")
     parser.add_argument("--cache-dir", metavar="FOLDER", help="import into the node cache that this cache_dir has")
     parser.add_argument("--dry-run", action="store_true", help="count what would be imported, and import nothing")
@@ -45,10 +45,13 @@ def _import(arguments: argparse.Namespace) -> int:
             outcomes = {str(each): _take(each, cache, arguments.dry_run) for each in stock_cache.kernel_folders(source)}
     except OSError as error:
         raise CompileOnceError(f"{root} cannot be written ({error.strerror}): make room, or pass --cache-dir") from None
-    counts = {name: list(outcomes.values()).count(name) for name in ("imported", "present", "other_triton")}
+    counts = {name: list(outcomes.values()).count(name) for name in ("imported", "winners", "present", "other_triton")}
+    taken = plural(counts["imported"], "kernel") + f" and {plural(counts['winners'], 'winner')}" * bool(
+        counts["winners"]
+    )
     skipped = [{"path": path, "cause": cause} for path, cause in outcomes.items() if cause not in counts]
     lines = [
-        f"{'would import' if arguments.dry_run else 'imported'} {plural(counts['imported'], 'kernel')} from {source} "
+        f"{'would import' if arguments.dry_run else 'imported'} {taken} from {source} "
         f"into {root}; {counts['present']} were there already, {counts['other_triton']} are for another Triton, "
         f"and {len(skipped)} were skipped",
         *(f"  {each['path']}: {each['cause']}" for each in skipped[:_SKIPPED_SHOWN]),
@@ -58,7 +61,7 @@ def _import(arguments: argparse.Namespace) -> int:
 
 
 def _take(folder: Path, cache: NodeCache, dry_run: bool) -> str:
-    """Returns what became of a kernel, or why it was skipped."""
+    """Returns what became of a kernel or winner, or why it was skipped."""
     import triton
 
     try:
@@ -70,4 +73,4 @@ def _take(folder: Path, cache: NodeCache, dry_run: bool) -> str:
             cache.install(folder.name, files)
     except DamagedEntryError as error:
         return str(error)
-    return "imported"
+    return "imported" if facts else "winners"

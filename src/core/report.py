@@ -80,6 +80,7 @@ class Figures:
     not_archived: tuple[str, ...] = ()  # Each reason for which AOTAutograd's entries stayed on their node.
     verified: int = 0
     differences: int = 0
+    tuned_on_every_rank: tuple[str, ...] = ()  # Each tuner that is not plain, and why.
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Figures":
@@ -96,7 +97,7 @@ COUNTS = (
     *("compile_s", "wait_s", "saved_s", "lowered", "graphs_received", "dropped", "graph_hits", "recompiles"),
     *("verified", "differences"),
 )
-_TEXTS = ("not_shared", "not_archived", "eager", "advice")
+_TEXTS = ("not_shared", "not_archived", "tuned_on_every_rank", "eager", "advice")
 
 
 @dataclass(frozen=True)
@@ -172,5 +173,6 @@ class Report:
         total = self.total
         notes = [f"graphs were not shared, as {reason}" for reason in total.not_shared]
         notes += [f"a later job traces graphs again, as {reason}" for reason in total.not_archived]
+        notes += total.tuned_on_every_rank
         notes += [f"{name} hit Dynamo's recompile limit, and now runs eagerly" for name in total.eager]
         return notes + [f"the archive {total.archive_miss}"] * bool(total.archive_miss and total.compiled)

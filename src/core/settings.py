@@ -89,7 +89,7 @@ class Settings:
     tune_on_every_rank: Sequence[str] | str = _setting(
         (),
         as_names,
-        "Kernels that need the other ranks while they are timed, by name or pattern. Each rank times them.",
+        "Kernels that each rank is to time as stock does, by name or pattern, besides those that are not plain.",
     )
     keep_ir: bool = _setting(
         False, as_flag, "Send each kernel's IR with its binary. Off, a rank that reads `kernel.asm` rebuilds the IR."

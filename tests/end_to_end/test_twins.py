@@ -3,6 +3,7 @@
 import pytest
 
 from rig.graph_jobs import needs_graph_hooks
+from rig.stack import needs_triton_3
 from twins.kinds import KINDS
 
 
@@ -14,6 +15,12 @@ def test_results_and_code_equal_stocks(cluster, seeds, verify):
     counts, faults, _ = KINDS["graphs"].check(cluster, seeds, verify=verify)
     assert not faults and counts["programs"] == len(seeds)
     assert counts["verified" if verify else "not lowered"] >= len(seeds)
+
+
+@needs_triton_3
+def test_a_tuner_has_stocks_effects_with_fewer_timings(cluster):
+    counts, faults, _ = KINDS["tuners"].check(cluster, range(24))
+    assert not faults and 0 < counts["cold timings"] < counts["stock timings"]
 
 
 @pytest.mark.parametrize(

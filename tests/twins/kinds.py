@@ -45,6 +45,7 @@ class Kind:
 
 KINDS = {
     "graphs": Kind("twins.jobs", 560, preload="rig.preload_inductor"),
+    "tuners": Kind("twins.tuners", 200),
     "lightning": Kind("twins.trainers.lightning", 200, needs="lightning"),
     "transformers": Kind("twins.trainers.transformers", 200, needs="accelerate"),
     "composer": Kind("twins.trainers.composer", 200, needs="composer"),

@@ -16,6 +16,10 @@ _BY_FILE = {
         "test_a_cold_rank_0_takes_a_warm_nodes_winner",
         "test_candidates_compile_side_by_side_on_all_ranks_and_a_node_gets_only_the_winner",
     ],
+    "core/compilers/triton/test_user_code.py": [],
+    "core/compilers/triton/test_user_manager.py": [],
+    "core/compilers/triton/test_children.py": [],
+    "core/compilers/autotune/test_kept_winners.py": [],
     "core/compilers/pool/test_workers.py": [
         "test_binaries_and_metadata_equal_those_of_a_compile_in_the_rank",
         "test_the_launcher_is_built_while_the_first_candidate_compiles",

@@ -1,4 +1,4 @@
-"""Reads kernels from a folder that stock Triton has filled, where nothing has a checksum."""
+"""Reads kernels and winners from a folder that stock Triton has filled, where nothing has a checksum."""
 
 import itertools
 import json
@@ -23,7 +23,7 @@ _ELF_HEADER = struct.Struct("<4s28xQQ6xHHHH")  # Magic, offsets of the two table
 
 
 def kernel_folders(cache: Path, depth: int = 3) -> Iterator[Path]:
-    """Those that may hold a kernel. Inductor keeps its own in `triton/<device>/`, and links are not followed."""
+    """Those that may hold a kernel or a winner. Inductor has its own in `triton/<device>/`. No link is followed."""
     with suppress(OSError), os.scandir(cache) as listing:
         for item in listing:
             if not item.is_dir(follow_symlinks=False):
@@ -35,10 +35,24 @@ def kernel_folders(cache: Path, depth: int = 3) -> Iterator[Path]:
 
 
 def read(folder: Path) -> Files:
-    """Raises `DamagedEntryError` for a kernel that is incomplete or malformed.
+    """Raises `DamagedEntryError` if what the folder holds is incomplete or malformed."""
+    with suppress(OSError):
+        for path in folder.glob("*.autotune.json"):
+            return {entry_format.check_name(path.name): read_winner(path)}
+    return _read_kernel(folder)
 
-    The listing has absolute paths, of which only the names are used, so the cache may have been moved or copied.
-    """
+
+def read_winner(path: Path) -> bytes:
+    """The file in which Triton keeps the timings of one tuning. Raises `DamagedEntryError`."""
+    with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+        data = _read(path)
+        if json.loads(data)["configs_timings"]:
+            return data
+    raise DamagedEntryError("its timings are missing or malformed")
+
+
+def _read_kernel(folder: Path) -> Files:
+    """The listing has absolute paths, of which only the names are used, so the cache may have been moved or copied."""
     try:
         (listing,) = folder.glob(f"{GROUP_PREFIX}*.json")
         names = list(map(entry_format.check_name, json.loads(_read(listing))["child_paths"]))

@@ -54,7 +54,7 @@ class CompilerHooks:
         else:
             self._patches.on_undo((hooks := Patches()).undo)
             with self._faults.guard("hooking into Triton", _UNSHARED):
-                self._share_kernels(hooks, share_of_cpus)
+                self._share_kernels(hooks, share_of_cpus, stock_dir)
                 return
             hooks.undo()
             self.worker_env = None
@@ -62,7 +62,7 @@ class CompilerHooks:
         self._patches.on_undo(rank_dir.close)
         self._set_variable(self._patches, CACHE_VARIABLE, str(rank_dir.path))
 
-    def _share_kernels(self, patches: Patches, share_of_cpus: Callable[[], int]) -> None:
+    def _share_kernels(self, patches: Patches, share_of_cpus: Callable[[], int], stock_dir: Path) -> None:
         from .autotune import hooks as autotune_hooks
         from .inductor import autotune as inductor_autotune
         from .inductor import (
@@ -91,7 +91,7 @@ class CompilerHooks:
         read_only = str(self.read_only_folder(TRITON.name) or "")
         since = time.time()
         places = (root.name, str(root), str(run_dir.path))
-        self.worker_env = WorkerEnv(settings, *places, since, self._variables, archives, read_only)
+        self.worker_env = WorkerEnv(settings, *places, since, self._variables, archives, read_only, str(stock_dir))
         patches.variable(VARIABLE, str(self.worker_env))
         bundles.install(patches)
         inductor_autotune.install(patches)

@@ -41,6 +41,7 @@ class WorkerEnv:
     variables: dict[str, tuple[str, str | None]]  # For each variable that the rank set: its value, and the user's.
     archives: tuple[str, str, str] = ("", "", "")  # The fields of `Archives`.
     read_only: str = ""  # The folder of a Triton cache that can only be read.
+    stock_dir: str = ""  # Where Triton's cache would be without the library.
 
     def __str__(self) -> str:
         return json.dumps(asdict(self))
@@ -61,9 +62,6 @@ class WorkerEnv:
 
     def our_value(self, variable: str) -> str:
         return self.variables[variable][0]
-
-    def user_value(self, variable: str) -> str | None:
-        return self.variables[variable][1] if variable in self.variables else None
 
     def note_rank(self) -> None:
         """A child calls this as it becomes a rank of its own."""

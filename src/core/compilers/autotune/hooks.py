@@ -16,7 +16,7 @@ from triton.runtime.autotuner import Autotuner
 from ... import patch_table
 from ...patches import Patches
 from ...shared_cache import Build
-from ...utils.log import log
+from ...utils.log import log, printable
 from .. import device
 from ..context import CompileContext, current_context, sharing_context
 from ..error_notes.explain import without_dynamo
@@ -224,13 +224,11 @@ def _tune_on_every_rank(context: CompileContext, candidates: Candidates) -> Auto
 
 
 def _note_not_plain(context: CompileContext, candidates: Candidates, reason: str, *, should_log: bool) -> None:
-    if should_log:
-        _log_once(f"{candidates.name} is timed on every rank, as {reason}")
-
-
-@functools.cache
-def _log_once(message: str) -> None:
-    log.info("%s", message)
+    if candidates.name not in context.tuned_on_every_rank:
+        line = printable(f"{candidates.name} is timed on every rank, as {reason}")
+        context.tuned_on_every_rank[candidates.name] = line
+        if should_log:
+            log.info("%s", line)
 
 
 def _choose_provisionally(candidates: Candidates, key: dict[str, str]) -> AutotuneResult | None:

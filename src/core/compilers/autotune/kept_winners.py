@@ -4,7 +4,6 @@ One that it has kept stands, since teams rely on that for runs that are equal bi
 stock would have timed in the same way. Our own winners stay out: Triton's key has neither the GPU's model nor the load.
 """
 
-import json
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +12,8 @@ from typing import Any
 from triton.runtime import cache as triton_cache
 
 from ... import patch_table
+from ...cache import stock_cache
+from ...errors import DamagedEntryError
 from ...patches import Patches
 from ...utils.files import write_atomic
 from ...utils.signals import suppress
@@ -71,6 +72,7 @@ class _WinnerFile:
     def __init__(self, context: CompileContext, key: str) -> None:
         self.is_timed_by_stock = False
         self._context, self._key = context, key
+        self._stock_folder = Path(context.worker_env.stock_dir, key)
         self._users = context.user_manager(key) if context.user_manager else None
 
     def get_file(self, name: str) -> str | None:
@@ -78,8 +80,9 @@ class _WinnerFile:
             return str(path)
         context = self._context
         with context.faults.guard("reading a winner that Triton has kept", "the kernel is tuned"):
-            if _is_whole(in_stock_cache := context.stock_dir / self._key / name):
-                return str(in_stock_cache)
+            with suppress(DamagedEntryError):
+                stock_cache.read_winner(self._stock_folder / name)
+                return str(self._stock_folder / name)
             # These hold what `compile-once cache import` has taken.
             if entry := context.cache.node_cache.read_intact(self._key):
                 return entry.paths()[name]
@@ -92,11 +95,5 @@ class _WinnerFile:
             self._users.put(text, name, binary=binary)
         elif self.is_timed_by_stock:
             with self._context.faults.guard("keeping a winner in Triton's cache", "the next job times it again"):
-                (folder := self._context.stock_dir / self._key).mkdir(parents=True, exist_ok=True)
-                write_atomic(folder / name, text.encode())
-
-
-def _is_whole(path: Path) -> bool:
-    with suppress(OSError, ValueError):
-        return "configs_timings" in json.loads(path.read_bytes())
-    return False
+                self._stock_folder.mkdir(parents=True, exist_ok=True)
+                write_atomic(self._stock_folder / name, text.encode())

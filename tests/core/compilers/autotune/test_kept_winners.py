@@ -1,8 +1,13 @@
 """The winners that Triton keeps on disk. Timings are made up."""
 
+import contextlib
+import io
+
 import pytest
+import triton
 
 import compile_once
+from compile_once.cli.main import main
 from rig import kernels
 from rig.stack import TRITON
 
@@ -34,6 +39,33 @@ def test_a_winner_that_triton_has_kept_stands_even_against_one_of_ours(cluster):
     assert cluster.run(job(64), env=KEEPING)[0] == (64, 2) and not kept(cluster)
     assert cluster.run(job(32, disable=True), env=KEEPING)[0] == (32, 2)
     assert cluster.run(job(64), ranks=2, env=KEEPING).values == [(32, 0)] * 2
+
+
+def test_cache_import_takes_it_from_a_cache_elsewhere_but_not_if_it_is_damaged(cluster):
+    cluster.run(job(32, disable=True), env=KEEPING)
+    elsewhere = (cluster.folder / "node0/triton").rename(cluster.folder / "elsewhere")
+    (elsewhere / "damaged").mkdir()
+    (elsewhere / "damaged/scale.autotune.json").write_text('{"key": [3')
+
+    def run_import(rank):
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            return main(["cache", "import", str(elsewhere)]), printed.getvalue()
+
+    status, printed = cluster.run(run_import)[0]
+    assert status == 0 and "imported 2 kernels and 1 winner" in printed and "damaged: its timings" in printed
+    assert cluster.run(job(64), ranks=2, env=KEEPING).values == [(32, 0)] * 2
+
+
+def test_it_stands_in_a_cache_that_the_program_names_through_tritons_knobs(cluster):
+    def with_knob(scenario):
+        def run(rank):
+            triton.knobs.cache.dir = str(cluster.folder / "named")
+            return scenario(rank)
+
+        return run
+
+    cluster.run(with_knob(job(32, disable=True)), env=KEEPING)
+    assert cluster.run(with_knob(job(64)), env=KEEPING)[0] == (32, 0)
 
 
 def test_if_that_file_is_damaged_the_job_tunes_once(cluster):

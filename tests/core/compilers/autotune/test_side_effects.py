@@ -63,7 +63,8 @@ def test_a_tuner_that_communicates_is_timed_on_every_rank_as_on_stock_and_compil
     cold, warm = (cluster.run(scenario, ranks=3, nodes=3) for _ in range(2))
     assert cold.values == warm.values == stock.values
     cold.assert_compiled_once(len(BLOCKS))
-    assert not warm.compiles and "scale is timed on every rank" in warm.log
+    said = [line for line in warm.log.splitlines() if "scale is timed on every rank, as its timer" in line]
+    assert not warm.compiles and len(said) == 2 and "0 kernels compiled" in said[1]  # At the time, and in the summary.
 
 
 @needs_hooks

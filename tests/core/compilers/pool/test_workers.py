@@ -231,10 +231,9 @@ def test_the_launcher_is_built_while_the_first_candidate_compiles(cluster, backg
 def test_in_a_warm_up_a_rank_that_compiles_nothing_prepares_only_the_candidates_that_it_launches(cluster):
     def scenario(rank):
         prepared, configs = set(), kernels.configs((32, 64, 128))
-        for config in configs:
-            config.pre_hook = lambda arguments: prepared.add(arguments["BLOCK"])
         rank.gpu.milliseconds = lambda launch: launch.BLOCK
         tuner = kernels.tuned(configs)
+        tuner.fn = triton.heuristics({"BLOCK": lambda given: prepared.add(given["BLOCK"]) or given["BLOCK"]})(tuner.fn)
         with compile_once.activate(share_work=False, leader_grace_s=60) as job:
             rank.init_group()
             with job.barrier("step"):
