@@ -27,7 +27,8 @@ test-current: $(VENVS)/current/.ready $(VENVS)/servers
 # The stack between the newest and the oldest runs what only it can, and the tests that run on every version.
 test-composer: TESTS = tests/callbacks/test_composer.py tests/callbacks/test_transformers.py \
 	tests/core/guards/test_streaming.py tests/core/test_old_pickles.py tests/end_to_end/test_docs.py \
-	tests/end_to_end/test_examples.py tests/core/compilers/inductor/graphs tests/core/compilers/inductor/test_codecache.py \
+	tests/end_to_end/test_examples.py tests/end_to_end/test_fallbacks.py tests/end_to_end/test_twins.py \
+	tests/core/archive/test_forks.py tests/core/compilers/inductor/graphs tests/core/compilers/inductor/test_codecache.py \
 	$(shell PYTHONPATH=tests $(PYTHON) -c 'from versions.core import TESTS; print(*TESTS)')
 
 test-composer test-legacy: test-%: $(VENVS)/%/.ready

@@ -13,10 +13,10 @@ except ModuleNotFoundError as error:
         raise
     raise ImportError("The Composer algorithm needs Composer, which is not installed: pip install mosaicml") from None
 
-from ..core.archive.storage import without_password
 from ..core.job import MAX_NAME
 from ..core.patches import Patches
 from ..core.reporting.phases import SETUP
+from ..core.utils.urls import without_password
 from ._driver import Adapter, Sink, is_built_in
 
 _STEP_STARTS = {Event.BATCH_START, Event.EVAL_BATCH_START, Event.PREDICT_BATCH_START}

@@ -175,7 +175,7 @@ class Activation:
             late=tuple(self.phases.late),
             not_shared=tuple(context.not_shared) if context else (),
             not_archived=tuple(context.not_archived) if context else (),
-            tuned_on_every_rank=tuple(context.tuned_on_every_rank.values()) if context else (),
+            tuned_on_every_rank=tuple(context.tuned_on_every_rank) if context else (),
             starts=clock.starts() if clock else (),
             waited_s=clock.waited_s() if clock else 0.0,
             archive_miss=archive.why_missed(context.gpu) if context and archive else "",

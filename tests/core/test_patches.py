@@ -80,7 +80,7 @@ def lose_two_targets():
     from triton.runtime.autotuner import Autotuner
 
     patch_table.TUNER_BENCH.targets = (patch_table.Target("triton.runtime.autotuner:Autotuner._renamed"),)
-    patch_table.TUNER_DISK_CACHE.targets = (patch_table.Target("triton.runtime.moved:Autotuner.check"),)
+    patch_table.TUNER_PRUNING.targets = (patch_table.Target("triton.runtime.moved:Autotuner.check"),)
     assert not hasattr(Autotuner, "_renamed")
 
 

@@ -15,6 +15,7 @@ from rig.ranks import Cluster
 # The scenario to try first, by the first pattern that a guard's name matches. The others are tried if that one does
 # not reach it, so a row only saves time, unless its scenario needs another stack.
 FIRST_CHOICE = {
+    "callbacks/*": "logged",
     "*/archive/*": "upkeep",
     "*/collector.py:*": "upkeep",
     "*/publisher.py:*": "settled",
@@ -22,7 +23,9 @@ FIRST_CHOICE = {
     "*:_tune_now#*": "background",
     "*:build_without_claim#*": "background",
     "*/autotune/hooks.py:_prune#*": "warm_up",
+    "*/kept_winners.py:*": "kept_winner",
     "*/autotune/*": "tuner",
+    "*:needs_callers_thread#*": "tuner",
     "*/candidate_stages.py:*": "tuner",
     "*/notes.py:*": "tuner",
     "*:ranks_on_these_cpus#*": "tuner",

@@ -4,16 +4,19 @@ import ctypes
 import errno
 import multiprocessing
 import os
+import pickle
 import sys
 import time
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
+from importlib.util import find_spec
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 import triton
+from triton.runtime.cache import FileCacheManager
 
 import compile_once
 from compile_once.core.compilers.context import current_context
@@ -24,7 +27,7 @@ from . import graph_jobs, guards, inductor, kernels
 from .driver import Gpu
 from .namespaces import needs_mounts, private_mounts, tmpfs
 from .ranks import wait_until
-from .stack import TORCH, needs_streaming
+from .stack import TORCH, TRITON, needs_streaming
 
 BLOCKS = (32, 64)
 # To its peers a rank that fails to vote is a silent one, for which they wait until these deadlines.
@@ -193,8 +196,12 @@ def choice(rank, job):
 
 @scenario()
 def interrupted_choice(rank, job):
+    def probe(_):
+        rank.meet("probing")  # A rank that came later would be told of the other's exit, and not probe.
+        sys.exit()
+
     with pytest.raises(SystemExit):
-        job.choose("fast", probe=sys.exit)
+        job.choose("fast", probe=probe)
 
 
 @scenario(warns_of=("shares kernels only within its node",))
@@ -209,9 +216,36 @@ def verifying(rank, job):
     return scaled()
 
 
-@scenario(env={"TRITON_CACHE_MANAGER": "triton.runtime.cache:FileCacheManager"})
+class OwnManager(FileCacheManager):
+    pass
+
+
+@scenario(env={"TRITON_CACHE_MANAGER": f"{__name__}:OwnManager"})
 def cache_manager(rank, job):
     return scaled()
+
+
+@scenario(
+    settings={"tune_on_every_rank": "scale"},
+    env={"TRITON_CACHE_AUTOTUNING": "1"},
+    needs=(pytest.mark.skipif(TRITON < (3, 4), reason="this Triton keeps no winners"),),
+)
+def kept_winner(rank, job):
+    return tuned(new_tuner())
+
+
+@scenario(ranks=1, needs=(pytest.mark.skipif(not find_spec("lightning"), reason="needs Lightning"),))
+def logged(rank, job):
+    from lightning.pytorch import Trainer
+    from lightning.pytorch.demos.boring_classes import BoringModel
+    from lightning.pytorch.loggers import CSVLogger
+
+    from compile_once.callbacks.lightning import CompileOnce
+
+    model = BoringModel()
+    options = {"max_steps": 2, "accelerator": "cpu", "enable_checkpointing": False, "enable_progress_bar": False}
+    Trainer(callbacks=[CompileOnce()], logger=CSVLogger(rank.run), **options).fit(model)
+    return model.layer.weight.tolist()
 
 
 @scenario()
@@ -220,16 +254,15 @@ def forked_worker(rank, job):
     return list(loader)
 
 
-def in_spawned_worker(failing, folder):
-    if failing:
-        guards.make_fail(failing, folder)
+def in_spawned_worker():
     Gpu(seed=0).install()
     kernels.launch(0)
 
 
 @scenario(ranks=1)
 def spawned_worker(rank, job):
-    worker = multiprocessing.get_context("spawn").Process(target=in_spawned_worker, args=(guards.failing, rank.run))
+    arguments = guards.failing, rank.run, pickle.dumps(in_spawned_worker)
+    worker = multiprocessing.get_context("spawn").Process(target=guards.run_with_failure, args=arguments)
     worker.start()
     worker.join()
     return worker.exitcode

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import os
+import pickle
 import sys
 import sysconfig
 from collections import Counter
@@ -83,6 +84,13 @@ def make_fail(guard, folder):
     failing = guard
     for owner in (faults.Faults, ArchiveLocation):
         owner.guard = _wrapped(owner.guard, guard, folder / "failed-in")
+
+
+def run_with_failure(guard, folder, pickled_work):
+    """For a spawned process. It joins the job as it imports Triton, which unpickling its work does."""
+    if guard:
+        make_fail(guard, folder)
+    pickle.loads(pickled_work)()
 
 
 def has_failed(folder):

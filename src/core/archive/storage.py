@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ..utils.signals import suppress
-from ..utils.urls import without_password as without_password
 
 TEMP_SUFFIX = ".draft"
 _USED_SUFFIX = ".used"

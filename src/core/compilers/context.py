@@ -78,7 +78,7 @@ class CompileContext:
         self.last_arguments: dict[str, dict[str, str]] = {}  # By kernel, to say what made it compile again.
         self.not_shared: list[str] = []  # Why graphs were not shared, for the report.
         self.not_archived: list[str] = []  # The same for AOTAutograd's entries.
-        self.tuned_on_every_rank: dict[str, str] = {}  # By kernel: the report's line on why its tuner is not plain.
+        self.tuned_on_every_rank: list[str] = []  # The report's lines on the tuners that are not plain.
         self.awaited_configs: dict[str, list[Path]] = {}  # By graph: the `.best_config` files to archive with it.
         self.install_lock = threading.Lock()
         # Where a spawned worker records its hooks. A rank's belong to its `Activation`.

@@ -13,9 +13,8 @@ from hypothesis import strategies as st
 
 import compile_once
 from compile_once.cli.main import main
-from compile_once.core.archive.storage import without_password
 from compile_once.core.doctor import archive as doctor
-from compile_once.core.utils.urls import describe_failure
+from compile_once.core.utils.urls import describe_failure, without_password
 from rig import kernels
 
 pytestmark = pytest.mark.any_stack

@@ -79,6 +79,10 @@ def test_an_exception_inside_frees_the_others_at_once(cluster):
 
 
 @pytest.mark.parametrize("name", ["", None, 3, "x" * 201])
-def test_a_bad_name_is_refused(name):
-    with pytest.raises(compile_once.CompileOnceError, match="expected 1 to 200 characters"):
-        compile_once.activate(disable=True).barrier(name).__enter__()
+def test_a_bad_name_is_refused(cluster, name):
+    def scenario(rank):
+        with compile_once.activate() as job, pytest.raises(compile_once.CompileOnceError) as caught:
+            job.barrier(name).__enter__()
+        return str(caught.value)
+
+    assert "expected 1 to 200 characters" in cluster.run(scenario)[0]

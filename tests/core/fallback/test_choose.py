@@ -182,6 +182,7 @@ def test_a_disabled_job_still_gives_what_works_and_bad_arguments_are_named(clust
         assert job.choose(fast, safe, probe=probe) is safe
         with pytest.raises(triton.OutOfResources):
             job.choose(fast, probe=probe)
+        job = compile_once.activate()
         for arguments, keywords, message in [
             ((), {}, "0 implementations"),
             ((safe,), {"probe": None}, "probe=None"),

@@ -224,9 +224,9 @@ def _tune_on_every_rank(context: CompileContext, candidates: Candidates) -> Auto
 
 
 def _note_not_plain(context: CompileContext, candidates: Candidates, reason: str, *, should_log: bool) -> None:
-    if candidates.name not in context.tuned_on_every_rank:
-        line = printable(f"{candidates.name} is timed on every rank, as {reason}")
-        context.tuned_on_every_rank[candidates.name] = line
+    line = printable(f"{candidates.name} is timed on every rank, as {reason}")
+    if line not in context.tuned_on_every_rank:
+        context.tuned_on_every_rank.append(line)
         if should_log:
             log.info("%s", line)
 

@@ -4,6 +4,7 @@ One that it has kept stands, since teams rely on that for runs that are equal bi
 stock would have timed in the same way. Our own winners stay out: Triton's key has neither the GPU's model nor the load.
 """
 
+import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -18,6 +19,8 @@ from ...patches import Patches
 from ...utils.files import write_atomic
 from ...utils.signals import suppress
 from ..context import CompileContext, sharing_context
+from ..locations import triton_cache_dir
+from ..versions import CACHE_VARIABLE
 
 
 class _ThreadState(threading.local):
@@ -66,13 +69,19 @@ def _get_cache_manager(original: Callable[[str], Any], key: str) -> Any:
     return _thread.file
 
 
+def _stock_dir(context: CompileContext) -> Path:
+    """The program may have named another folder since it activated."""
+    is_unchanged = os.environ.get(CACHE_VARIABLE) == context.worker_env.our_value(CACHE_VARIABLE)
+    return Path(context.worker_env.stock_dir) if is_unchanged else triton_cache_dir()
+
+
 class _WinnerFile:
     """A cache manager for one file, in the place where stock has it."""
 
     def __init__(self, context: CompileContext, key: str) -> None:
         self.is_timed_by_stock = False
         self._context, self._key = context, key
-        self._stock_folder = Path(context.worker_env.stock_dir, key)
+        self._stock_folder = _stock_dir(context) / key
         self._users = context.user_manager(key) if context.user_manager else None
 
     def get_file(self, name: str) -> str | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 
 import pytest
 import triton
@@ -15,12 +16,13 @@ pytestmark = pytest.mark.skipif(TRITON < (3, 4), reason="this Triton keeps no wi
 KEEPING = {"TRITON_CACHE_AUTOTUNING": "1", "COMPILE_ONCE_STRICT": "0"}
 
 
-def job(best, *, own_timer=False, **settings):
+def job(best, *, own_timer=False, once_active=lambda: None, **settings):
     def scenario(rank):
         rank.gpu.milliseconds = lambda launch: 1 + (best != launch.BLOCK)
         timer = {"do_bench": lambda launch, quantiles: rank.gpu.time(launch, quantiles)} if own_timer else {}
         with compile_once.activate(leader_grace_s=60, **settings):
             rank.init_group()
+            once_active()
             tuner = kernels.tuned(kernels.configs((32, 64)), **timer)
             kernels.launch_tuned(tuner)
             tuner.cache.clear()
@@ -66,6 +68,14 @@ def test_it_stands_in_a_cache_that_the_program_names_through_tritons_knobs(clust
 
     cluster.run(with_knob(job(32, disable=True)), env=KEEPING)
     assert cluster.run(with_knob(job(64)), env=KEEPING)[0] == (32, 0)
+
+
+def test_it_stands_in_a_cache_that_the_program_names_after_it_has_activated(cluster):
+    def name_cache():
+        os.environ["TRITON_CACHE_DIR"] = str(cluster.folder / "named")
+
+    cluster.run(job(32, once_active=name_cache, disable=True), env=KEEPING)
+    assert cluster.run(job(64, once_active=name_cache), env=KEEPING)[0] == (32, 0)
 
 
 def test_if_that_file_is_damaged_the_job_tunes_once(cluster):
