@@ -150,6 +150,9 @@ WORKER_JOB = Patch(
     "sharing by Inductor's workers",
     Target("torch._inductor.compile_worker.subproc_pool:SubprocPool.submit", since=(2, 4)),
 )
+TIMING_JOB = Patch(
+    "sharing under `autotune_in_subproc`", Target("torch._inductor.autotune_process:TuningProcess.put", since=(2, 8))
+)
 BINARY_FOLDER = Patch(
     "bundling of kernels with a cached graph",
     Target("torch._inductor.triton_bundler:triton_cache_dir", since=(2, 6)),

@@ -3,6 +3,7 @@
 Nothing in the environment tells Triton of the library, so any other child runs as on stock, with or without it.
 """
 
+import functools
 import multiprocessing
 from collections.abc import Callable
 from typing import Any
@@ -32,6 +33,7 @@ class _JoinsWhenUnpickled:
 
 def install(patches: Patches) -> None:
     patches.apply(patch_table.WORKER_JOB, _submit)
+    patches.apply(patch_table.TIMING_JOB, _put)
     patches.with_targets(patch_table.SPAWNED_PROCESS, lambda *_: _add_to_new_processes(patches))
 
 
@@ -48,6 +50,10 @@ def _add_to_new_processes(patches: Patches) -> None:
 
 def _submit(original: Callable[..., Any], pool: Any, job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return original(pool, _run_job, job, *args, **kwargs)
+
+
+def _put(original: Callable[..., None], process: Any, job: Any, /, *args: Any, **kwargs: Any) -> None:
+    original(process, job and functools.partial(_run_job, job), *args, **kwargs)
 
 
 def _run_job(job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -10,7 +10,7 @@ import pytest
 
 import compile_once
 from rig import kernels
-from rig.stack import needs_triton_3
+from rig.stack import TORCH, needs_triton_3
 
 DEFAULTS = {"COMPILE_ONCE_STRICT": "0"}
 WITHOUT_THE_LIBRARY = """
@@ -63,3 +63,22 @@ def test_a_spawned_worker_shares_with_its_rank(cluster):
     outcome = cluster.run(scenario, env=DEFAULTS)
     outcome.assert_compiled_once(2)
     assert outcome[0] == (0, False) and not outcome.warnings
+
+
+@pytest.mark.skipif(TORCH < (2, 8), reason="this torch starts that process through multiprocessing")
+@pytest.mark.inductor_imported
+def test_the_process_that_times_for_inductor_finds_the_kernels_that_its_rank_has_compiled(cluster):
+    def scenario(rank):
+        from torch._inductor.autotune_process import TuningProcess
+
+        with compile_once.activate():
+            kernels.launch(0)
+            process = TuningProcess(None)
+            process.put(launch_in_worker)
+            process.get()
+            process.shutdown()
+        return process.process.returncode
+
+    outcome = cluster.run(scenario, env=DEFAULTS)
+    outcome.assert_compiled_once(2)
+    assert outcome[0] == 0 and not outcome.warnings
