@@ -35,14 +35,18 @@ def patch_a_binding():
     llvm.translate_to_asm = lambda *args, **kwargs: with_products(translate(*args, **kwargs))
 
 
+def set_stage(name, function):
+    setattr(backend(), name, staticmethod(function) if TRITON < (3, 3) else function)
+
+
 def patch_a_stage():
     make_ptx = backend().make_ptx
-    backend().make_ptx = functools.wraps(make_ptx)(lambda *args: with_products(make_ptx(*args)))
+    set_stage("make_ptx", functools.wraps(make_ptx)(lambda *args: with_products(make_ptx(*args))))
 
 
 def patch_the_last_stage():
     make_cubin = backend().make_cubin
-    backend().make_cubin = lambda self, ptx, *rest: make_cubin(self, with_products(ptx), *rest)
+    set_stage("make_cubin", lambda *args: make_cubin(*args[:-4], with_products(args[-4]), *args[-3:]))
 
 
 def tune():
