@@ -67,10 +67,11 @@ def _take(folder: Path, cache: NodeCache, dry_run: bool) -> str:
     try:
         if (facts := facts_of(files := stock_cache.read(folder))) and facts.triton not in (None, triton.__version__):
             return "other_triton"
-        if cache.read_intact(folder.name):
+        present = cache.read_intact(folder.name)
+        if present and (facts or present.files == files):  # A winner may have been tuned again since its import.
             return "present"
         if not dry_run:
-            cache.install(folder.name, files)
+            cache.install(folder.name, files, replace=not facts)
     except DamagedEntryError as error:
         return str(error)
     return "imported" if facts else "winners"

@@ -1,8 +1,12 @@
-"""Describes what a program has put into Triton's back end, in words that are equal in every process that does so."""
+"""Describes what a program has put into Triton's back end, in words that are equal in every process that does so.
 
+What cannot be described, such as a read of the environment or of the rank, gets words that no other process has.
+"""
+
+import dis
 import functools
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import wrapt
@@ -10,6 +14,7 @@ import wrapt
 from ...patches import without_hook
 from ...utils.signals import suppress
 from . import libraries
+from .constants import IMPURE_BUILTINS, only_this_process
 from .references import module_of
 
 _MAX_DEPTH = 8
@@ -20,17 +25,20 @@ def text_of(value: Any, depth: int = 0) -> str:
     """A function's code and the values that it holds or reads, with no path, line number or address."""
 
     def each(parts: Iterable[Any]) -> list[str]:
-        return [text_of(part, depth + 1) for part in list(parts)[:_MAX_PARTS]]
+        parts = list(parts)
+        return [text_of(part, depth + 1) for part in parts] if len(parts) <= _MAX_PARTS else [only_this_process()]
 
     value = without_hook(value)
     kind = type(value)
     if isinstance(value, str | bytes | int | float | None):
         return repr(value)
     if depth > _MAX_DEPTH:
-        return kind.__name__
+        return only_this_process()
     if issubclass(kind, wrapt.FunctionWrapper | wrapt.BoundFunctionWrapper):
         return str(each([value._self_wrapper, value.__wrapped__]))
     if kind is types.CodeType:
+        if any(step.opname == "IMPORT_NAME" or step.argval in IMPURE_BUILTINS for step in dis.get_instructions(value)):
+            return only_this_process()
         return str((value.co_code.hex(), value.co_names, list(map(text_of, value.co_consts))))
     if kind is types.FunctionType and not _is_installed(value):
         return str((text_of(value.__code__), each(_values_read_by(value))))
@@ -45,7 +53,7 @@ def text_of(value: Any, depth: int = 0) -> str:
     if isinstance(value, type) and not libraries.provides(value):
         return str(each(part for name, part in vars(value).items() if callable(part)))
     if isinstance(value, types.ModuleType) or libraries.is_definition(value):
-        return f"{module_of(value)}.{value.__name__}"
+        return f"{module_of(value)}.{value.__name__}" if libraries.is_in_pure_package(value) else only_this_process()
     if libraries.provides(value) and kind is not types.SimpleNamespace:
         return str((kind.__name__, each([getattr(value, "__name__", None), getattr(value, "__wrapped__", None)])))
     return str(each([kind, getattr(value, "__dict__", None)]))
@@ -61,4 +69,12 @@ def _values_read_by(function: types.FunctionType) -> list[Any]:
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # The cell is still empty.
             values.append(cell.cell_contents)
-    return values + [function.__globals__[name] for name in function.__code__.co_names if name in function.__globals__]
+    scope = function.__globals__
+    return values + [scope[name] for name in _names_in(function.__code__) if name in scope]
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)

@@ -12,24 +12,22 @@ import operator
 import os
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import triton
 
 from ...patches import without_hook
+from ..source.pass_through import passes_through
 from ..source.patch_text import text_of
 
 Change = tuple[str, Any]  # An attribute's name, and what the program has put there.
-Stage = Callable[[Any, dict[str, Any]], Any]
 
 _TRITON = os.path.dirname(triton.__file__)
 _LAST_STAGES = ("make_cubin", "make_hsaco")
 _NATIVE_PACKAGES = ("builtins", "nanobind", "pybind11_builtins", "triton")
 _ABSENT = object()
 
-# Programs wrap the last stage to count or time compiles. That is no change, until a wrapper is seen to make one.
-_last_stage_is_changed = False
 _texts: dict[int, tuple[object, str]] = {}  # Kept, or a patch that counts its calls would give every compile a new key.
 
 
@@ -45,47 +43,6 @@ def digest() -> str:
             _texts[id(value)] = value, text_of(value)
         lines.append(f"{name} = {_texts[id(value)][1]}")
     return hashlib.sha256("\n".join(sorted(lines)).encode(errors="replace")).hexdigest() if lines else ""
-
-
-def watch_last_stage(backend: Any, stages: dict[str, Stage], options: Any) -> None:
-    """If the program has wrapped the stage that makes the binary, see whether the wrapper changes the result."""
-    kind: type = type(backend)
-    found = _module_of(kind)
-    if _last_stage_is_changed or not found:
-        return
-    installed_class = _as_installed(found["__file__"], found["__name__"]).get(kind.__name__)
-    for name in _LAST_STAGES:
-        installed = getattr(installed_class, name, None)
-        if installed and not _is_same(getattr(kind, name), installed):
-            stage = name.removeprefix("make_")
-            if stage in stages:
-                stages[stage] = functools.partial(_run_watched, stages[stage], installed.__code__, options)
-
-
-def _run_watched(stage: Stage, installed: types.CodeType, options: Any, assembly: Any, metadata: dict[str, Any]) -> Any:
-    """The wrapper holds Triton's function where we cannot reach it, so a profile function sees what that is given."""
-    global _last_stage_is_changed
-    inputs: list[list[Any]] = []
-    outputs: list[Any] = []
-
-    def note(frame: types.FrameType, event: str, result: Any) -> None:
-        if frame.f_code.co_name == installed.co_name and frame.f_code == installed:
-            if event == "call":
-                inputs.append(list(frame.f_locals.values()))
-            elif event == "return":
-                outputs.append(result)
-
-    if sys.getprofile():  # A profiler's function could not be put back.
-        binary = stage(assembly, metadata)
-    else:
-        sys.setprofile(note)
-        try:
-            binary = stage(assembly, metadata)
-        finally:
-            sys.setprofile(None)
-    if outputs != [binary] or assembly not in inputs[0] or options not in inputs[0]:
-        _last_stage_is_changed = True
-    return binary
 
 
 def _changes() -> Iterator[Change]:
@@ -132,7 +89,7 @@ def _differences(label: str, found: Mapping[str, Any], installed: Mapping[str, A
     is_module = "__file__" in installed
     for name in {*found, *installed}:
         value, expected = found.get(name, _ABSENT), installed.get(name, _ABSENT)
-        if value is expected or (name in _LAST_STAGES and not _last_stage_is_changed):
+        if value is expected or (name in _LAST_STAGES and _only_observes(value, expected)):
             continue
         if isinstance(expected, type) and expected.__module__ == module and isinstance(value, type):
             yield from _differences(name, vars(value), vars(expected), module)
@@ -142,6 +99,11 @@ def _differences(label: str, found: Mapping[str, Any], installed: Mapping[str, A
         is_constant = is_module and not name.startswith("__") and expected not in (_ABSENT, None, {}, [])
         if (is_code or is_constant) and not _is_same(value, expected):
             yield f"{label}.{name}", value
+
+
+def _only_observes(stage: Any, installed: Any) -> bool:
+    """Programs wrap the last stage to count or time compiles, which is no change."""
+    return passes_through(stage, lambda inner: _is_same(inner, getattr(installed, "__func__", installed)))
 
 
 def _is_same(value: Any, expected: Any) -> bool:

@@ -54,7 +54,6 @@ class SharedCacheManager(CacheManager):  # type: ignore[misc]
         self.key = key
         self._context = context
         self._stock_manager = functools.cache(stock_manager)  # The user's, or else Triton's own.
-        self._backend = ""  # The digest of its changes, as the compile began.
         self._files: dict[str, bytes] = {}
         self._build: Build | None = None
         self._is_group = False
@@ -67,9 +66,8 @@ class SharedCacheManager(CacheManager):  # type: ignore[misc]
         entry_key = EntryKey(self.key, f"kernel {printable(filename.removesuffix('.json'))}", EntryKind.KERNEL)
         source = _source_in(caller := _caller())
         is_shared = not state.is_uncached and not _is_overriding()
-        self._backend = kernel_key.backend_key(self._context.faults)
         if source is None:
-            is_shared &= not self._backend  # We add nothing to the key of a compile from IR.
+            is_shared &= not kernel_key.backend_key(self._context.faults)  # A key of IR has none of our additions.
         else:
             is_shared &= kernel_key.has_full_key(source, self._context.faults)
             if arch := getattr(caller.f_locals.get("target"), "arch", None):
@@ -95,10 +93,10 @@ class SharedCacheManager(CacheManager):  # type: ignore[misc]
 
     def put_group(self, filename: str, group: dict[str, str]) -> None:
         files = {file: self._files[file] for file in group if file in self._files}
-        reason = self._why_key_is_incomplete(files.get(filename, b""))
-        if self._build and reason:
-            self._end(self._build).abandon(RuntimeError(f"{reason}, so each rank compiles it"))
-        if self._to_verify and not reason:
+        has_ir_override = b'"ir_override": "' in files.get(filename, b"")  # The key has its path, not its content.
+        if self._build and has_ir_override:
+            self._end(self._build).abandon(RuntimeError("its IR comes from a file, so each rank compiles it"))
+        if self._to_verify and not has_ir_override:
             verification.compare_or_publish(self._context, self._to_verify, files)
             paths = _write_group(FileCacheManager(self.key), files, filename)
         else:
@@ -134,13 +132,6 @@ class SharedCacheManager(CacheManager):  # type: ignore[misc]
         if self._build:
             self._build.progress()
         return str(self._context.cache.root / self.key / filename)
-
-    def _why_key_is_incomplete(self, metadata: bytes) -> str | None:
-        if b'"ir_override": "' in metadata:  # The key has the file's path, but not its content.
-            return "its IR comes from a file"
-        if kernel_key.backend_key(self._context.faults) != self._backend:
-            return "a change to Triton's back end was found while it compiled"
-        return None
 
     def _group_of(self, entry: Entry, filename: str) -> dict[str, str]:
         if self._is_generated:

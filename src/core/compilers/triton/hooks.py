@@ -12,7 +12,7 @@ from ...patches import Patches
 from .. import ir
 from ..context import current_context, sharing_context
 from ..error_notes import hooks as error_hooks
-from . import backend_changes, cache_manager, candidate_stages, compile_state, kernel_key
+from . import cache_manager, candidate_stages, compile_state, kernel_key
 
 _installed: Patches | None = None  # A forked worker inherits the rank's hooks, so only a spawned one installs any.
 
@@ -61,9 +61,6 @@ def _make_ir(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 def _add_stages(original: Callable[..., Any], backend: Any, stages: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
     result = compile_state.abandon_on_error(original, backend, stages, *args, **kwargs)
-    if args and (context := sharing_context()):
-        with context.faults.guard("checking Triton's last stage", "it is taken to be as installed"):
-            backend_changes.watch_last_stage(backend, stages, args[0])
     if (candidate := candidate_stages.current()) and not kwargs:
         candidate.replace_stages(backend, stages, *args)
     stages.update({name: functools.partial(compile_state.abandon_on_error, stage) for name, stage in stages.items()})

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import shutil
 
 import pytest
 import triton
@@ -56,6 +57,11 @@ def test_cache_import_takes_it_from_a_cache_elsewhere_but_not_if_it_is_damaged(c
     status, printed = cluster.run(run_import)[0]
     assert status == 0 and "imported 2 kernels and 1 winner" in printed and "damaged: its timings" in printed
     assert cluster.run(job(64), ranks=2, env=KEEPING).values == [(32, 0)] * 2
+
+    shutil.rmtree(elsewhere)
+    cluster.run(job(64, disable=True), env=KEEPING | {"TRITON_CACHE_DIR": str(elsewhere)})
+    assert "imported 0 kernels and 1 winner" in cluster.run(run_import)[0][1]
+    assert cluster.run(job(32), env=KEEPING)[0] == (64, 0)
 
 
 def test_it_stands_in_a_cache_that_the_program_names_through_tritons_knobs(cluster):

@@ -77,11 +77,33 @@ def test_a_patched_back_end_gives_stocks_binaries_and_no_other_job_gets_them(clu
     stock = on_new_nodes(cluster, job(True, disable=True), env=DEFAULTS)[0]
     patched = on_new_nodes(cluster, job(True, archive=archive), ranks=2, env=DEFAULTS)
     assert patched[1] and patched[0] | patched[1] == stock
-    if patch is not patch_the_last_stage:  # That change is seen only in its first compile, which is then repeated.
+    assert not patched.warnings
+    if patch is not patch_the_last_stage:  # That one holds the rig's counter, which reads the environment.
         patched.assert_compiled_once(2)
-        assert not patched.warnings
     unpatched = on_new_nodes(cluster, job(False, archive=archive), env=DEFAULTS)[0]
     assert unpatched and unpatched.isdisjoint(stock)
+    assert on_new_nodes(cluster, job(True, archive=archive), env=DEFAULTS)[0] <= stock
+
+
+def test_a_patch_that_reads_the_rank_gives_each_rank_its_own_binary(cluster):
+    def job(**settings):
+        def scenario(rank):
+            make_ptx = backend().make_ptx
+
+            def by_rank(*args):
+                return with_products(make_ptx(*args)) if torch.distributed.get_rank() else make_ptx(*args)
+
+            set_stage("make_ptx", by_rank)
+            with compile_once.activate(quick_tuning=False, **settings):
+                rank.init_group()
+                kernels.launch_tuned(kernels.tuned(kernels.configs((32,))))
+                rank.meet("done")
+            return set(rank.gpu.loaded)
+
+        return list(on_new_nodes(cluster, scenario, ranks=2, env=DEFAULTS))
+
+    stock = job(disable=True)
+    assert job() == stock and stock[0] != stock[1]
 
 
 @needs_graph_hooks

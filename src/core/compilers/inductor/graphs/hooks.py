@@ -12,7 +12,6 @@ from ....utils.faults import user_code
 from ....utils.log import printable
 from ... import device
 from ...context import sharing_context
-from ...triton import backend_changes
 from .. import bundles
 from . import autograd, backward, folder, lowering
 from .cache import Found
@@ -139,8 +138,6 @@ def _save(original: Callable[..., None], key: str, lowered: Any, inputs: Any, lo
     with context.faults.guard("leaving the IR out of a graph", "it stays in"):
         bundles.drop_ir(context, lowered)
     with context.faults.guard(*_GUARD):
-        if state.name and backend_changes.names():  # A wrapper of the last stage shows its change only in a compile.
-            lowering.leave_to_every_rank("the program has changed Triton's back end")
         if context.settings.verify and state.name and state.compare_or_claim(lowered):
             local = False
         else:
