@@ -5,6 +5,8 @@ a pause, and a kernel is random bytes. Requests and bytes are counted at each cl
 """
 
 import argparse
+import contextlib
+import functools
 import json
 import logging
 import multiprocessing
@@ -16,25 +18,26 @@ import tempfile
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import psutil
 from torch.distributed import TCPStore
 
 from compile_once.core.cache import node_cache
-from compile_once.core.cache.node_cache import Entry
 from compile_once.core.cache.usage import Usage
 from compile_once.core.distributed import barrier, store
 from compile_once.core.distributed.barrier import Barrier
+from compile_once.core.entries import EntryKey, EntryKind, Files, Peers, SharedCache
+from compile_once.core.entries.places import KernelFolder
 from compile_once.core.exchange.claims import Claims
 from compile_once.core.exchange.session import Session
 from compile_once.core.exchange.wait_policy import WaitPolicy
-from compile_once.core.reporting.stats import Stats
-from compile_once.core.shared_cache import JOB_ONLY, EntryKey, EntryKind, JobOnlyCache, SharedCache
+from compile_once.core.recorder.stats import Stats
 from compile_once.core.utils.faults import Faults
 
 RANKS_PER_NODE = 8
@@ -101,16 +104,40 @@ class Meter:
         store.StoreConnection.__init__, store.StoreClient.polls = connect, polls
 
 
-def cache_for(root: Path, run: str, claims: Claims, stats: Stats, kind: Any = SharedCache) -> SharedCache:
+def cache_for(root: Path, run: str, claims: Claims, stats: Stats) -> tuple[SharedCache, Peers]:
     (root / run).mkdir(parents=True)
-    parts = {"faults": Faults(strict=True), "to_send": dict, "since": 0, "usage": Usage(root, root / run)}
-    return kind(root, root / run, stats=stats, get_claims=lambda: claims, wait_timeout_s=lambda: TIMEOUT_S, **parts)
+    member: Any = SimpleNamespace(claims=lambda: claims, wait_timeout_s=lambda: TIMEOUT_S)
+    peers = Peers(member, stats, faults := Faults(strict=True))
+    return SharedCache(KernelFolder(root, root / run, stats, Usage(root, root / run)), peers, stats, faults), peers
 
 
-def settle(key: EntryKey, outcome: Any) -> None:
-    if outcome and not isinstance(outcome, Entry):
-        time.sleep(COMPILE_S)
-        outcome.publish({"binary": random.Random(key.name).randbytes(KERNEL_BYTES)})
+def compile_kernel(key: EntryKey) -> Files:
+    time.sleep(COMPILE_S)
+    return {"binary": random.Random(key.name).randbytes(KERNEL_BYTES)}
+
+
+def need(cache: SharedCache, keys: Iterable[EntryKey]) -> None:
+    for key in keys:
+        cache.get_or_build(key, functools.partial(compile_kernel, key))
+
+
+def tune(cache: SharedCache, peers: Peers, name: str, candidates: list[EntryKey]) -> None:
+    agreed, stored = (EntryKey(name, "winner", kind) for kind in (EntryKind.AGREEMENT, EntryKind.WINNER))
+
+    def time_candidates() -> Files:
+        need(cache, candidates)
+        return {"winner.json": b"0" * 2000}
+
+    result = cache.get(agreed) or cache.get(stored)
+    if not result:
+        helps = peers.should_help(name)
+        while helps and (taken := peers.count(f"tasks-{name}")) <= len(candidates):
+            with contextlib.ExitStack() as scope:
+                if build := cache.try_claim(candidates[taken - 1], scope):
+                    build.publish(compile_kernel(build.key))
+        result = cache.get_or_build(agreed, time_candidates)
+    cache.replace(stored, result.files)
+    need(cache, candidates[:1])
 
 
 def one_rank(plan: Plan, rank: int, together: Any) -> Counter[str]:
@@ -121,39 +148,23 @@ def one_rank(plan: Plan, rank: int, together: Any) -> Counter[str]:
     session = Session(
         client, node_id=root.name, cpu_pool_id="", stack="", wait_policy=wait_policy, store_bytes=plan.store_bytes
     )
-    cache = cache_for(root, f".rank{rank}", session.claims, stats)
+    cache, peers = cache_for(root, f".rank{rank}", session.claims, stats)
     session.serve_node(lambda _: [], cache.encoded)
     together.wait()
     step_barrier = Barrier(client, "step")
 
-    for key in plan.keys("eager"):
-        settle(key, cache.get_or_claim(key))
+    need(cache, plan.keys("eager"))
 
     def worker(number: int) -> Claims:
         claims = session.session_info().connect("", 0, plan.store_bytes)
-        own = cache_for(root, f".worker{number}", claims, stats)
-        for key in plan.keys("inductor")[number::WORKERS]:
-            settle(key, own.get_or_claim(key))
+        need(cache_for(root, f".worker{number}", claims, stats)[0], plan.keys("inductor")[number::WORKERS])
         return claims
 
     with ThreadPoolExecutor(WORKERS) as pool:
         workers = list(pool.map(worker, range(WORKERS if rank == 0 else 0)))
-    for key in plan.keys("inductor"):
-        settle(key, cache.get_or_claim(key))
-
-    job_cache = cache_for(root / f".rank{rank}", "agreements", session.claims, stats, JobOnlyCache)
+    need(cache, plan.keys("inductor"))
     for tuner in range(TUNERS):
-        candidates = plan.keys("candidate")[tuner::TUNERS]
-        agreed, stored = (EntryKey(f"{prefix}{tuner}", "winner", EntryKind.WINNER) for prefix in (JOB_ONLY, "winner-"))
-        if not (result := job_cache.get(agreed) or cache.get(stored)):
-            for key in candidates if cache.should_help(agreed) else ():
-                settle(key, cache.try_claim(key))
-            if not isinstance(result := job_cache.get_or_claim(agreed), Entry):
-                for key in candidates:
-                    settle(key, cache.get_or_claim(key))
-                result = result.publish({"winner.json": b"0" * 2000})
-        cache.replace(stored, result.files)
-        settle(candidates[0], cache.get_or_claim(candidates[0]))
+        tune(cache, peers, f"winner-{tuner}", plan.keys("candidate")[tuner::TUNERS])
 
     session.post_figures(stats.counts())
     assert step_barrier.leave(TIMEOUT_S) is None

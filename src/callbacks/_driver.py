@@ -12,8 +12,8 @@ from ..core import settings
 from ..core.errors import CompileOnceError
 from ..core.job import Job, activate, live_activation
 from ..core.patches import Patches
+from ..core.recorder.phases import SETUP
 from ..core.report import Report
-from ..core.reporting.phases import SETUP
 from ..core.utils.faults import Faults
 from ..core.utils.log import describe
 from ..core.utils.signals import raise_if_from_signal

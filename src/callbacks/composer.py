@@ -15,7 +15,7 @@ except ModuleNotFoundError as error:
 
 from ..core.job import MAX_NAME
 from ..core.patches import Patches
-from ..core.reporting.phases import SETUP
+from ..core.recorder.phases import SETUP
 from ..core.utils.urls import without_password
 from ._driver import Adapter, Sink, is_built_in
 

@@ -3,15 +3,15 @@
 import atexit
 import contextlib
 import dataclasses
+import functools
 import os
-import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from .background import BackgroundTasks
 from .cache.stock_cache import mention_once
 from .compilers.context import CompileContext, reset_context_after_fork, set_context
-from .compilers.inductor import async_compile
+from .compilers.inductor import async_compile, spans
 from .compilers.inductor.codecache import CodeCacheHooks
 from .compilers.inductor.graphs import cache as graphs
 from .compilers.inductor.graphs.support import note_if_unsupported
@@ -19,28 +19,30 @@ from .compilers.inductor.recompiles import RecompileMonitor
 from .compilers.install import CompilerHooks
 from .distributed import launcher, process_group
 from .distributed.vote import Voter
+from .entries.kinds import Home
 from .exchange.membership import Membership
-from .exchange.session import Session
-from .exchange.worker_env import WorkerEnv
+from .exchange.session import Session, SessionInfo
 from .guards import ast_parse, extensions, fork, jit_caches, streaming
 from .patches import Patches
+from .recorder.phases import SETUP, Phases
+from .recorder.stats import Stats
 from .report import Figures, Report
 from .reporting.advice import advice_for
-from .reporting.phases import SETUP, Phases
 from .reporting.progress import Progress
 from .reporting.publisher import Publisher
 from .reporting.start_clock import StartClock
-from .reporting.stats import Stats
 from .settings import Settings
-from .shared_cache import is_graph
+from .utils import threads
 from .utils.faults import Faults
 from .utils.log import log
 from .utils.text import plural
+from .worker_env import WorkerEnv
 
 if TYPE_CHECKING:
     from .warmup.passes import WarmUp
 
 _STOCK_CACHE_S = 0.5
+_THREADS_END_S = 1.0  # One that is still there is blocked on a store or a disk that does not answer.
 _COMPILER_GUARD = ("hooking into the compilers", "each rank compiles for itself")
 
 
@@ -84,7 +86,7 @@ class Activation:
         compilers = CompilerHooks(settings, patches, faults)
         worker_env = None if (is_worker := _is_worker_of_a_rank()) else self._install(compilers)
         self._worker_env = worker_env
-        self._stats = stats = Stats(worker_env.journal if worker_env else None)
+        self.stats = stats = Stats(worker_env.journal if worker_env else None)
         self._cleanup.callback(stats.counts)  # Reads the workers' journal before its folder is removed.
         self.membership = Membership(settings, faults, worker_env, listener=self)
         self._publisher = Publisher(settings, self.membership, stats, faults, self.figures)
@@ -94,16 +96,17 @@ class Activation:
         with faults.guard(*_COMPILER_GUARD):
             if worker_env:
                 self.context = CompileContext(worker_env, self.membership, stats, faults, self.phases)
+                self.context.make_run_dir_again = functools.partial(self._make_run_dir_again, compilers)
+                graphs.cache_of(self.context)  # Peers may ask for graphs before this rank has compiled one.
                 set_context(self.context)
         with faults.guard("looking after the caches", "they are neither pruned nor archived"):
-            self._background = BackgroundTasks(
-                settings, compilers.placements, self.context, self._read_local, self.membership, faults
-            )
+            self._background = BackgroundTasks(settings, compilers.placements, self.context, self.membership, faults)
             self._cleanup.callback(self._background.close)
         self._cleanup.callback(self.membership.disconnect)
         with faults.guard("hooking into Inductor's files", "they are not checked"):
             # After the hooks for graphs, so that a file is checked before those read it.
             CodeCacheHooks(patches, faults, stats, compilers.read_only_folder("Inductor"))
+            spans.install(patches, stats)
         with faults.guard("watching for the process group", "its store is joined at the first barrier"):
             process_group.watch(patches, on_init=self._on_group_init, on_destroy=self._on_group_destroy)
         self._clock = StartClock(stats, self._on_tick)
@@ -123,20 +126,20 @@ class Activation:
         self._placements, self._stock_dir = compilers.placements | moved, compilers.stock_dir
         return compilers.worker_env
 
-    def join(self) -> None:
-        self.membership.join()
+    def _make_run_dir_again(self, compilers: CompilerHooks) -> bool:
+        was_deleted = bool(compilers.run_dir and compilers.run_dir.make_again_if_deleted())
+        if was_deleted:
+            self.membership.write_session_for_workers()
+        return was_deleted
+
+    def join(self, *, has_met_peers: bool = False) -> None:
+        self.membership.join(has_met_peers=has_met_peers)
         if self.membership.session:
             self.announce()
 
     def on_connect(self, session: Session) -> None:
         if self.context:
-            kernels = self.context.cache.node_cache
-            session.serve_node(lambda count: (graphs.listed_names() + kernels.newest(count))[:count], self._read_local)
-
-    def _read_local(self, name: str) -> bytes | None:
-        """An entry of this node, as it is sent to peers and to the archive."""
-        assert self.context
-        return (graphs.cache_of(self.context) if is_graph(name) else self.context.cache).encoded(name)
+            session.serve_node(self.context.cache.newest_names, self.context.cache.encoded)
 
     def announce(self) -> None:
         """Log the opening line once. It is put off until the rank is known or the first work arrives."""
@@ -154,38 +157,39 @@ class Activation:
             f"{name}'s cache is {place.folder}" + (f", as {place.wanted} {place.reason}" if place.reason else "")
             for name, place in self._placements.items()
         )
-        if self.context and self.context.archive:
-            places += f"; the archive is {self.context.archive.location.name}"
-            if self.context.graph_archive and self.context.graph_archive is not self.context.archive:
-                places += f", and for graphs {self.context.graph_archive.location.name}"
+        if self.context and self.context.archives:
+            names = dict.fromkeys(reader.location.name for reader in self.context.archives.values())
+            places += f"; the archive is {', and for graphs '.join(names)}"
         what = "sharing Triton kernels" if self.context else "with no usable Triton, guarding forks only"
         log.info("%s%s; %s", what, size, places)
         if self.context:
-            self._cleanup.callback(Progress(self._stats).close)
+            self._cleanup.callback(Progress(self.stats).close)
             if self._stock_dir:  # On a thread, since it may be on a network mount that does not answer.
-                folders = self._stock_dir, self.context.cache.root
-                thread = threading.Thread(target=mention_once, args=folders, name="compile-once-stock", daemon=True)
-                thread.start()
-                thread.join(_STOCK_CACHE_S)
+                mention = functools.partial(mention_once, self._stock_dir, self.context.root)
+                threads.run("stock-cache", mention).wait(_STOCK_CACHE_S)
 
     def figures(self) -> Figures:
-        context, clock, archive = self.context, self._clock, self.context.archive if self.context else None
+        context, clock = self.context, self._clock
+        archives = context.archives if context else {}
+        archive = archives.get(Home.KERNELS)
         figures = dataclasses.replace(
-            Figures.from_dict(self._stats.counts()),
+            Figures.from_dict(self.stats.counts()),
             late=tuple(self.phases.late),
             not_shared=tuple(context.not_shared) if context else (),
             not_archived=tuple(context.not_archived) if context else (),
             tuned_on_every_rank=tuple(context.tuned_on_every_rank) if context else (),
             starts=clock.starts() if clock else (),
-            waited_s=clock.waited_s() if clock else 0.0,
+            waited_s=self.stats.timeline.read().parts.get("waiting_s", 0.0),
             archive_miss=archive.why_missed(context.gpu) if context and archive else "",
             **self._recompiles.figures(),
         )
         has_lowered = any(start.lowering_s for start in figures.starts)
-        has_archive = bool(context.graph_archive if context and has_lowered else archive)
+        has_archive = (Home.GRAPHS if has_lowered else Home.KERNELS) in archives
         return dataclasses.replace(figures, advice=advice_for(figures, self.settings, has_archive=has_archive))
 
     def _on_tick(self, is_due: bool, has_settled: bool) -> None:
+        if self.context:
+            self.context.check_run_dir()  # The rank's own thread may be waiting for workers that need the folder.
         if has_settled:
             self.announce()
         self._publisher.on_tick(is_due, has_settled)
@@ -209,11 +213,8 @@ class Activation:
         with contextlib.ExitStack() as stack:
             with self.faults.guard("stretching collective timeouts", "they stay as they are"):
                 if fixed_s := stack.enter_context(self.membership.timeouts.stretched(self.settings.barrier_timeout_s)):
-                    alarm = threading.Timer(fixed_s / 2, self._warn_of_timeout, (fixed_s, self._stats.counts()))
-                    alarm.daemon = True
-                    alarm.start()
-                    stack.callback(alarm.join)
-                    stack.callback(alarm.cancel)
+                    warn = functools.partial(self._warn_of_timeout, fixed_s, self.stats.counts())
+                    stack.callback(threads.run("timeout-warning", warn, after_s=fixed_s / 2).cancel)
             stack.enter_context(self.phases.expecting_compiles())
             try:
                 with self._clock.first_step(phase) if self._clock else contextlib.nullcontext():
@@ -221,10 +222,10 @@ class Activation:
             finally:
                 self._publisher.post()
                 if self._background:
-                    self._background.after_scope()
+                    self._background.start_archiving()
 
     def _warn_of_timeout(self, fixed_s: float, before: dict[str, float]) -> None:
-        now = self._stats.counts()
+        now = self.stats.counts()
         if now.get("busy") or now.get("compiled") != before.get("compiled"):
             self.faults.warn_once(
                 "fixed timeout",
@@ -305,6 +306,7 @@ class Activation:
     def _tear_down(self) -> None:
         if self.is_owner:
             self._cleanup.close()
+            threads.wait_until_ended(_THREADS_END_S)
         if self.is_open:
             self.is_open = False
             atexit.unregister(self._at_exit)
@@ -314,7 +316,7 @@ class Activation:
 
     def _on_group_init(self) -> None:
         if self.is_owner:
-            self.join()
+            self.join(has_met_peers=True)
         else:  # A child that was forked to be a rank, as by Lightning's ddp_fork.
             if self._worker_env:
                 self._worker_env.note_rank()
@@ -336,5 +338,5 @@ def _after_fork() -> None:
 def _is_worker_of_a_rank() -> bool:
     """A spawned worker may run the script's `activate()` again, with its parent's `RANK` and `MASTER_PORT`."""
     parent = WorkerEnv.inherited()
-    session_info = parent.read_session() if parent else None
+    session_info = SessionInfo.of_parent(parent) if parent else None
     return session_info is not None and session_info.rank_info == launcher.agent_store()

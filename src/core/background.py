@@ -1,26 +1,27 @@
 """A rank's background work: writing the archive, and evicting from the node's caches."""
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Mapping
 
 from .archive.writer import ArchiveWriter
 from .cache.eviction import BackgroundEvictor, InductorDir, TritonDir
 from .cache.placement import Placement, private_name
 from .compilers.context import CompileContext
 from .compilers.inductor.graphs import best_configs
+from .entries.kinds import Home
 from .exchange.membership import Membership
 from .settings import Settings
 from .utils.faults import Faults
 
 
 class BackgroundTasks:
-    """Runs that work after each barrier or first step, and as the rank leaves the store."""
+    """Starts that work. The archive is also written after each scope, and as the rank leaves the store."""
 
     def __init__(
         self,
         settings: Settings,
         placements: Mapping[str, Placement],
         context: CompileContext | None,
-        read_local: Callable[[str], bytes | None],
         membership: Membership,
         faults: Faults,
     ) -> None:
@@ -29,24 +30,20 @@ class BackgroundTasks:
             TritonDir(found.folder) if compiler == "Triton" else InductorDir(found.folder / private_name())
             for compiler, found in placements.items()
         ]
-        self._evictor = BackgroundEvictor(cache_dirs, int(settings.cache_limit_gb * 1e9))
-        self._evictor.evict_if_needed()
+        self._evictor = BackgroundEvictor(cache_dirs, int(settings.cache_limit_gb * 1e9), faults)
         self._writer = None
-        if context and context.archive:
-            graph_location = context.graph_archive.location if context.graph_archive else None
-            self._writer = ArchiveWriter(context.archive.location, graph_location, read_local, membership)
-            if membership.rank == 0:
-                context.archive.prefetch()
-
-    def after_scope(self) -> None:
-        with self._faults.guard("looking after the caches", "that is left to the end of the job"):
-            self.start_archiving()
-            self._evictor.evict_if_needed()
+        if context and context.archives and not settings.archive_read_only:
+            locations = {home: reader.location for home, reader in context.archives.items()}
+            read_local = functools.partial(context.cache.encoded, for_archive=True)
+            self._writer = ArchiveWriter(locations, read_local, membership, before_flush=context.check_run_dir)
+        if context and context.archives and membership.rank == 0:
+            context.archives[Home.KERNELS].prefetch()
 
     def start_archiving(self) -> None:
-        if self._writer and self._context:
-            best_configs.publish_finished(self._context)
-            self._writer.request_flush()
+        with self._faults.guard("archiving", "that is left to the end of the job"):
+            if self._writer and self._context:
+                best_configs.publish_finished(self._context)
+                self._writer.request_flush()
 
     def finish_archiving(self) -> None:
         if self._writer:
@@ -54,6 +51,7 @@ class BackgroundTasks:
 
     def close(self) -> None:
         if self._writer:
-            self._writer.finish()
             self._writer.close()
+        for reader in self._context.archives.values() if self._context else ():
+            reader.close()
         self._evictor.close()

@@ -13,5 +13,9 @@ class DamagedEntryError(CompileOnceError):
     """Bytes that do not match their checksums, or that break the entry format or its limits."""
 
 
+class ScratchError(CompileOnceError):
+    """The node's own disk has failed while a pack was prepared for the archive."""
+
+
 class StoreLostError(CompileOnceError):
     """The job's store has gone, or has not answered in time."""

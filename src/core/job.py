@@ -109,18 +109,20 @@ class Job:
 
         with live.scope(name), contextlib.ExitStack() as on_exit:
             client = live.membership.client()
-            barrier = on_exit.enter_context(contextlib.closing(Barrier(client, name))) if client else None
+            barrier = Barrier(client, name) if client else None
+            if barrier:
+                on_exit.callback(barrier.cast)  # A rank that a signal stops on its way out is not waited for.
             try:
                 yield
             except BaseException as error:
                 self._explain(error)
                 with live.faults.guard("posting a failure", "peers wait for their deadline", report_loss=False):
                     if barrier:
-                        barrier.fail(describe(error))
+                        barrier.abort(describe(error))
                 raise
             live.check_graphs()
             live.membership.post_figures(live.figures())
-            with live.faults.guard("the barrier", "this rank goes on without waiting"):
+            with live.faults.guard("the barrier", "this rank goes on without waiting"), live.stats.span("waiting_s"):
                 if barrier and live.membership.client() and (trouble := barrier.leave(self.settings.barrier_timeout_s)):
                     log.warning("barrier %r: %s; rank %d goes on", name, printable(trouble, 600), live.membership.rank)
         live.phases.enter(name, None)

@@ -1,4 +1,4 @@
-"""Every change that the library makes to another package's internals. The table in the manual is checked against it."""
+"""Every internal of another package that the library changes or reads. The manual's table is checked against this."""
 
 import re
 import sys
@@ -17,6 +17,7 @@ class Target:
     until: Version | None = None
     pythons: tuple[Release, Release] | None = None  # The first and last releases of Python that need it.
     is_new: bool = False  # The class or module has no such attribute: we add it, or only instances have it.
+    in_place: bool = False  # The function's code is replaced, since others keep references to it.
 
     @property
     def module(self) -> str:
@@ -43,9 +44,10 @@ class Target:
 class Patch:
     """A group of targets that get the same hook. `purpose` completes the sentence "Without it there is no ..."."""
 
-    def __init__(self, purpose: str, *targets: Target, is_temporary: bool = False) -> None:
+    def __init__(self, purpose: str, *targets: Target, is_temporary: bool = False, only_reads: bool = False) -> None:
         self.purpose, self.targets = purpose, targets
-        self.is_temporary = is_temporary  # It is in place only during one call of ours, or until a tuning ends.
+        self.is_temporary = is_temporary  # It is in place only during one call of ours, or under a setting.
+        self.only_reads = only_reads  # Nothing is changed.
 
 
 def version_of(package: str) -> tuple[int, ...]:
@@ -65,12 +67,24 @@ _TRITON_CODEGEN = "torch._inductor.codegen.triton:TritonScheduling"
 _GRAPH_COMPILE = "torch._functorch._aot_autograd.graph_compile"
 _C10D = "torch.distributed.distributed_c10d"
 
-# Triton's compiler. `compile` itself is not patched, since kernels keep references to it.
+# Triton's compiler.
 _KERNELS = "sharing of kernels"
+KERNEL_COMPILE = Patch(
+    _KERNELS, *(Target(f"{module}:compile", in_place=True) for module in (_COMPILER, "triton.compiler", "triton"))
+)
 KERNEL_NAME = Patch(_KERNELS, Target(f"{_COMPILER}:ASTSource.hash"))
 KERNEL_CACHE = Patch(_KERNELS, Target(f"{_COMPILER}:get_cache_manager"))
+_LAUNCHERS = "sharing of launchers"
+LAUNCHER_BUILD = Patch(
+    _LAUNCHERS,
+    Target("triton.runtime.build:_compile_so", since=(3, 8)),
+    Target("triton.runtime.build:compile_module_from_src", since=(3, 4), until=(3, 7), in_place=True),
+    Target("triton.backends.nvidia.driver:compile_module_from_src", since=(3, 0), until=(3, 3)),
+    Target("triton.backends.amd.driver:compile_module_from_src", since=(3, 0), until=(3, 3)),
+    Target("triton.runtime.driver:CudaUtils.__init__", until=(2, 3)),
+)
 LAUNCHER_CACHE = Patch(
-    "sharing of launchers",
+    _LAUNCHERS,
     Target("triton.runtime.build:get_cache_manager", since=(3, 4)),
     Target("triton.backends.nvidia.driver:get_cache_manager", since=(3, 0), until=(3, 3)),
     Target("triton.backends.amd.driver:get_cache_manager", since=(3, 0), until=(3, 3)),
@@ -82,24 +96,18 @@ DEBUG_FOLDERS = Patch(
     Target(f"{_COMPILER}:get_dump_manager", since=(3, 0)),
     Target(f"{_COMPILER}:get_override_manager", since=(3, 0)),
 )
-_STAGES = "compiling in workers, dropping of candidates, or note on a failed compile"
-FRONT_END = Patch(
-    _STAGES,
-    Target(f"{_COMPILER}:ASTSource.make_ir"),
-    Target("triton.experimental.gluon._runtime:GluonASTSource.make_ir", since=(3, 4)),
-)
+_STAGES = "compiling in workers, or dropping of candidates"
+FRONT_END = Patch(_STAGES, Target(f"{_COMPILER}:ASTSource.make_ir", since=(3, 0)))
 STAGES = Patch(
     _STAGES,
     Target("triton.backends.nvidia.compiler:CUDABackend.add_stages", since=(3, 0)),
     Target("triton.backends.amd.compiler:HIPBackend.add_stages", since=(3, 0)),
-    Target("triton.compiler.backends.cuda:CUDABackend.add_stages", until=(2, 3)),
 )
 DRIVER_START = Patch(
-    "note on a failed start of the driver, or build of a launcher",
+    "note on a failed start of the driver",
     Target("triton.runtime.driver:_create_driver", since=(3, 0)),
     Target("triton.backends.nvidia.driver:CudaUtils.__init__", since=(3, 0)),
     Target("triton.runtime.driver:CudaUtils.__init__", until=(2, 3)),
-    Target("triton.compiler.backends.cuda:CUDABackend.make_launcher_stub", until=(2, 3)),
 )
 FIRST_LAUNCH = Patch("note on a failed load or first launch", Target(f"{_COMPILER}:CompiledKernel.__init__"))
 LATER_LAUNCH = Patch("note on a later launch that ends the program", Target("sys:excepthook"))
@@ -122,12 +130,9 @@ TUNER_CACHE_MANAGER = Patch(
 )
 TUNER_ARGUMENTS = Patch("timing on copies", Target(f"{_AUTOTUNER}.nargs", is_new=True), is_temporary=True)
 TUNER_TIMER = Patch("quick timing", Target(f"{_AUTOTUNER}.do_bench", since=(3, 2), is_new=True), is_temporary=True)
-TUNER_CACHE = Patch("`background_tuning`", Target(f"{_AUTOTUNER}.cache", since=(3, 0), is_new=True), is_temporary=True)
-CANDIDATE_COMPILE = Patch(
-    "compiling of candidates side by side",
-    Target("triton.runtime.jit:JITFunction.compile", since=(3, 0), is_new=True),
-    is_temporary=True,
-)
+_BACKGROUND = "`background_tuning`"
+TUNER_RUN = Patch(_BACKGROUND, Target(f"{_AUTOTUNER}.run", since=(3, 0)), is_temporary=True)
+TUNER_CACHE = Patch(_BACKGROUND, Target(f"{_AUTOTUNER}.cache", since=(3, 0), is_new=True), is_temporary=True)
 
 # Inductor.
 _POOLS = "sizing of Inductor's worker pool for the node"
@@ -296,6 +301,19 @@ WRAPPING_ERRORS = Patch(
 )
 
 # The rest of torch, and Python.
+_SPANS = "split of a start's seconds in the report"
+TRACING_SPAN = Patch(_SPANS, Target("torch._dynamo.convert_frame:_compile"))
+LOWERING_SPAN = Patch(
+    _SPANS,
+    Target("torch._inductor.compile_fx:_compile_fx_inner", since=(2, 5)),
+    Target("torch._inductor.compile_fx:fx_codegen_and_compile", until=(2, 4)),
+)
+COMPILING_SPAN = Patch(
+    _SPANS,
+    Target(f"{_ASYNC_COMPILE}:AsyncCompile.wait", since=(2, 4)),
+    Target(f"{_CODECACHE}:AsyncCompile.wait", until=(2, 3)),
+    Target("torch.utils.cpp_extension:_jit_compile"),
+)
 PROCESS_GROUP = Patch("joining of the store before the first barrier", Target(f"{_C10D}:_update_default_pg"))
 _EXTENSIONS = "guard against a killed or failed build of a C++ extension"
 EXTENSION_BUILD = Patch(_EXTENSIONS, Target("torch.utils.cpp_extension:_jit_compile", until=(2, 13)))
@@ -341,4 +359,64 @@ MUTED_LOGGERS = Patch(
     is_temporary=True,
 )
 
-PATCHES = [patch for patch in list(globals().values()) if isinstance(patch, Patch)]
+
+def _reads(purpose: str, *paths: str, since: Version | None = None, until: Version | None = None) -> Patch:
+    return Patch(purpose, *(Target(path, since, until) for path in paths), only_reads=True)
+
+
+# What is only read or called. A name also stands for the attributes of its objects.
+_INDUCTOR = "torch._inductor"
+_GRAPH_VERSIONS: dict[str, Version] = {"since": OLDEST_INDUCTOR, "until": NEWEST_INDUCTOR}
+READS = [
+    _reads(_KERNELS, "triton.runtime.cache:FileCacheManager", "triton.runtime.jit:DependenciesFinder"),
+    _reads(_KERNELS, "triton.runtime.driver:driver", "triton.backends:backends", since=(3, 0)),
+    _reads("use of Triton's settings", "triton.knobs:cache", "triton.knobs:compilation", since=(3, 4)),
+    _reads(_STAGES, "triton._C.libtriton:ir", "triton._C.libtriton:passes", f"{_COMPILER}:make_backend", since=(3, 0)),
+    _reads(_TUNING, "triton.runtime.autotuner:Heuristics", "torch.utils._python_dispatch:_disable_current_modes"),
+    _reads("check for symmetric memory", "torch.distributed._symmetric_memory:_SymmetricMemory", since=(2, 6)),
+    _reads(
+        "note on a kernel's error, from its frames", "triton.compiler.errors:CompilationError", f"{_COMPILER}:compile"
+    ),
+    _reads("stretching of timeouts", f"{_C10D}:_world", f"{_C10D}:_get_default_store"),
+    _reads(_EXTENSIONS, "torch.utils.cpp_extension:JIT_EXTENSION_VERSIONER", until=(2, 13)),
+    _reads("count of recompiles", "torch._dynamo.utils:counters", "torch._dynamo.utils:guard_failures"),
+    _reads(_POOLS, f"{_INDUCTOR}.config:decide_compile_threads", f"{_INDUCTOR}.utils:cache_dir", until=(2, 3)),
+    _reads(
+        _POOLS, f"{_ASYNC_COMPILE}:_pool_set", f"{_INDUCTOR}.runtime.compile_tasks:_set_triton_ptxas_path", since=(2, 4)
+    ),
+    _reads(
+        "check of a cached graph's kernels",
+        f"{_INDUCTOR}.runtime.cache_dir_utils:cache_dir",
+        f"{_INDUCTOR}.runtime.runtime_utils:triton_hash_to_path_key",
+        since=(2, 7),
+    ),
+    _reads(_QUEUE, f"{_INDUCTOR}.virtualized:V", f"{_INDUCTOR}.utils:Placeholder", **_GRAPH_VERSIONS),
+    _reads(_TEMPLATES, f"{_INDUCTOR}.select_algorithm:TritonTemplateCaller", **_GRAPH_VERSIONS),
+    _reads(_DESCENT, f"{_INDUCTOR}.runtime.coordinate_descent_tuner:get_field", **_GRAPH_VERSIONS),
+    _reads(
+        "test of whether a graph is plain",
+        *(f"{_INDUCTOR}.lowering:lowerings", f"{_INDUCTOR}.decomposition:select_decomp_table"),
+        *(f"{_INDUCTOR}.pattern_matcher:PatternMatcherPass", f"{_INDUCTOR}.codegen.common:device_codegens"),
+        *(
+            f"{_INDUCTOR}.compile_fx:fx_compile_mode",
+            "torch.utils._config_module:ConfigModule",
+            "torch._ops:OpOverload",
+        ),
+        *("torch._higher_order_ops.triton_kernel_wrap:kernel_side_table", "torch._functorch.config:donated_buffer"),
+        **_GRAPH_VERSIONS,
+    ),
+    _reads(
+        "telling of a log's read of the rank from others",
+        "torch._dynamo.repro.after_aot:save_graph_repro",
+        **_GRAPH_VERSIONS,
+    ),
+    _reads(
+        _BACKWARD,
+        *(f"{_GRAPH_COMPILE}:_aot_stage2b_bw_compile", f"{_INDUCTOR}.compile_fx:compile_fx_forward"),
+        "torch._dynamo.config:compiled_autograd",
+        since=OLDEST_EARLY_BACKWARD,
+        until=NEWEST_INDUCTOR,
+    ),
+]
+
+PATCHES = [patch for patch in list(globals().values()) if isinstance(patch, Patch)] + READS

@@ -34,29 +34,33 @@ class Patches:
 
     def apply(self, patch: Patch, hook: Callable[..., Any]) -> None:
         """Route calls of a patch's targets through `hook(original, *args, **kwargs)`, once they are imported."""
-        self.with_targets(patch, lambda owner, name: self.around(owner, name, hook))
+        for target in patch.targets:
+            change = self._around_every_reference if target.in_place else self.around
+            self._with_target(patch, target, functools.partial(change, hook=hook))
 
     def with_targets(self, patch: Patch, change: Callable[[Any, str], object]) -> None:
         """Call `change(owner, name)` for each target of the installed version, once it is imported."""
+        for target in patch.targets:
+            self._with_target(patch, target, change)
 
-        def on_package(target: Target, _: ModuleType) -> None:
+    def _with_target(self, patch: Patch, target: Target, change: Callable[[Any, str], object]) -> None:
+        def on_package(_: ModuleType) -> None:
             if not patch_targets.is_installed(target):
                 return
             if unlisted := patch_targets.unlisted_module(target):
-                on_module(target, unlisted)
+                on_module(unlisted)
             if patch_targets.has_module(target):
-                self.on_import(target.module, functools.partial(on_module, target))
+                self.on_import(target.module, on_module)
             else:
-                on_module(target, None)
+                on_module(None)
 
-        def on_module(target: Target, module: object) -> None:
+        def on_module(module: object) -> None:
             if owner := patch_targets.owner_of(target, module):
                 change(owner, target.attributes[-1])
             elif not self._quiet:
                 patch_targets.warn_of_missing(patch, target)
 
-        for target in patch.targets:
-            self.on_import(target.package, functools.partial(on_package, target))
+        self.on_import(target.package, on_package)
 
     def set(self, owner: object, name: str, value: object) -> None:
         previous = vars(owner).get(name, _MISSING)
@@ -97,6 +101,25 @@ class Patches:
         setattr(patched, _HOOK, (self, hook))
         self.set(owner, name, binder(patched) if binder else patched)
 
+    def _around_every_reference(self, owner: object, name: str, hook: Callable[..., Any]) -> None:
+        """Like `around`, but the function itself changes. So a reference from before the patch reaches the hook too."""
+        function = inspect.unwrap(getattr(owner, name), stop=_is_forwarding)
+        if _is_forwarding(function):
+            return
+        if type(function) is not FunctionType or function.__closure__:  # Its code cannot be exchanged for ours.
+            self.around(owner, name, hook)
+            return
+        original = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
+        original.__kwdefaults__ = function.__kwdefaults__
+
+        def restore() -> None:
+            function.__code__, function.__kwdefaults__ = original.__code__, original.__kwdefaults__
+
+        self.on_undo(restore)
+        self.set(function, "__wrapped__", original)
+        function.__kwdefaults__ = {**(original.__kwdefaults__ or {}), _HOOK: functools.partial(hook, original)}
+        function.__code__ = _forward.__code__
+
     def variable(self, name: str, value: str) -> None:
         previous = os.environ.get(name)
         os.environ[name] = value
@@ -113,6 +136,15 @@ class Patches:
         """Undo the changes, last first. One that fails does not stop the others."""
         self.live = False
         self._undo.close()
+
+
+def _forward(*args: Any, _compile_once_hook: Callable[..., Any], **kwargs: Any) -> Any:
+    """This code runs with another module's globals, and so gets its hook as a default."""
+    return _compile_once_hook(*args, **kwargs)
+
+
+def _is_forwarding(function: Any) -> bool:
+    return getattr(function, "__code__", None) is _forward.__code__
 
 
 def without_hook(function: Any) -> Any:

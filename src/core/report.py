@@ -152,7 +152,7 @@ class Report:
             f"{total.verified} verified, with {plural(total.differences, 'difference')}": total.differences,
             f"{len(total.late)} compiled late": total.late,
             **dict.fromkeys(map(str, total.starts[:1]), True),
-            f"no rank waited more than {total.waited_s:.1f} s": total.waited_s,
+            f"no rank waited more than {total.waited_s:.1f} s": total.waited_s >= 0.05,
             **dict.fromkeys(self._notes(), True),
             **{f"next, {hint}": True for hint in total.advice[:1]},
         }

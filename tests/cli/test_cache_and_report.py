@@ -119,7 +119,7 @@ def test_the_spare_folder_of_a_full_cache_is_cleared_once_its_job_has_ended(clus
             return len(list(rank.folder.glob("tmp/*/spare/*/*/scale.cubin")))
 
         with compile_once.activate():
-            root = current_context().cache.root
+            root = current_context().root
             sys.addaudithook(lambda event, arguments: event == "os.rename" and refuse(Path(arguments[1]), root))
             kernels.launch(0)
             during = left()
@@ -173,7 +173,7 @@ def test_the_report_names_builders_waiters_savings_and_misses(cluster, command):
     file, trace = cluster.folder / "logs/report.json", cluster.folder / "trace.json"
 
     def scenario(rank):
-        from compile_once.core import shared_cache
+        from compile_once.core.entries import shared_cache
 
         shared_cache._NOTABLE_WAIT_S = 0.0
         rank.init_group()

@@ -60,7 +60,7 @@ def test_inductors_files_are_still_checked_if_eviction_cannot_start(cluster):
 
         from compile_once.core.cache.eviction import BackgroundEvictor
 
-        BackgroundEvictor.evict_if_needed = lambda _: 1 / 0
+        BackgroundEvictor.__init__ = lambda *_: 1 / 0
         with compile_once.activate(strict=False):
             path = Path(codecache.write("x = 1", "py")[1])
             path.write_text("x = 2")

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import re
 import sys
 from types import SimpleNamespace
 
@@ -18,13 +19,19 @@ from rig.programs import ROOT
 def installed_targets(*, temporary):
     for patch in patch_table.PATCHES:
         for target in patch.targets:
-            if patch.is_temporary == temporary and target.package in sys.modules and patch_targets.is_installed(target):
+            is_wanted = patch.is_temporary == temporary and not patch.only_reads
+            if is_wanted and target.package in sys.modules and patch_targets.is_installed(target):
                 yield target
 
 
 def is_ours(value):
     function = getattr(value, "__func__", value)
-    return value is tuple or getattr(function, "__globals__", {}).get("__name__", "").startswith("compile_once")
+    has_our_code = getattr(function, "__code__", None) and function.__code__.co_filename == inspect.getfile(Patches)
+    return (
+        value is tuple
+        or has_our_code
+        or getattr(function, "__globals__", {}).get("__name__", "").startswith("compile_once")
+    )
 
 
 def test_every_patch_lands_none_is_undeclared_and_closing_takes_all_back(cluster):
@@ -112,6 +119,16 @@ def test_doctor_shows_each_missing_target(cluster):
     assert "Autotuner._renamed" in lines[0] and "triton.runtime.moved" in lines[1]
 
 
+@pytest.mark.any_stack
+def test_every_internal_module_that_the_source_names_has_a_row():
+    declared = {target.module for patch in patch_table.PATCHES for target in patch.targets}
+    public = {"triton.language", "triton.testing", "triton.runtime", "triton.backends.compiler", "torch._inductor"}
+    public |= {"torch._dynamo"}
+    pattern = r"""(?:sys\.modules(?:\[|\.get\()"|import_module\("|from |import )((?:triton\.|torch[\w.]*\._)[\w.]+)"""
+    named = {name for path in (ROOT / "src").rglob("*.py") for name in re.findall(pattern, path.read_text())}
+    assert len(named) > 20 and named - declared - public == set()
+
+
 def versions_of(target):
     if target.pythons:
         return "Python " + " to ".join(".".join(map(str, release)) for release in target.pythons)
@@ -126,7 +143,8 @@ def table():
     for patch in patch_table.PATCHES:
         for target in patch.targets:
             path = target.path.replace(":", ".").replace("torch._inductor", "inductor")
-            rows.append(f"| `{path}`{' (briefly)' * patch.is_temporary} | {versions_of(target)} | {patch.purpose} |")
+            mark = " (briefly)" * patch.is_temporary + " (read)" * patch.only_reads
+            rows.append(f"| `{path}`{mark} | {versions_of(target)} | {patch.purpose} |")
     return "\n".join(rows) + "\n"
 
 

@@ -13,12 +13,13 @@ from torch.distributed import TCPStore
 
 from compile_once.core.cache.node_cache import Entry, NodeCache
 from compile_once.core.distributed.store import RankInfo, StoreClient, StoreConnection
+from compile_once.core.entries import EntryKey, EntryKind
 from compile_once.core.exchange.claims import Neighbours
-from compile_once.core.shared_cache import EntryKey, EntryKind
 from rig.exchange import Member
 
 RANKS, NODES = 24, 6
-KEYS = [EntryKey(f"entry{number}", "an entry", kind) for number, kind in zip(range(30), itertools.cycle(EntryKind))]
+KINDS = (EntryKind.KERNEL, EntryKind.LAUNCHER, EntryKind.WINNER)
+KEYS = [EntryKey(f"entry{number}", "an entry", kind) for number, kind in zip(range(30), itertools.cycle(KINDS))]
 
 
 @pytest.mark.any_stack
@@ -39,23 +40,22 @@ def test_each_entry_is_built_at_most_once_and_all_ranks_end_with_the_same_winner
     def work(rank):
         dice, root = random.Random(seed * RANKS + rank), tmp_path / str(rank % NODES)
         member = Member(StoreClient(RankInfo("127.0.0.1", server.port, rank, RANKS), 100), root)
-        cache = member.cache
         together.wait()
         got = {}
         for key in dice.sample(KEYS, len(KEYS)) if rank % 2 else KEYS:
-            outcome = (dice.random() < 0.3 and cache.try_claim(key)) or cache.get_or_claim(key)
+            outcome = (dice.random() < 0.3 and member.cache.try_claim(key, member.scope)) or member.get_or_claim(key)
             while not isinstance(outcome, Entry):
                 time.sleep(dice.random() / 100)
                 if dice.random() < 0.2:
                     outcome.abandon()
-                    outcome = cache.get_or_claim(key)
+                    outcome = member.get_or_claim(key)
                 else:
                     built.append(key.name)
                     outcome = outcome.publish({"file": dice.randbytes(dice.choice([10, 130_000]))})
             got[key] = outcome.files["file"]
         together.wait()
         member.leave()
-        return got, cache.stats.counts()
+        return got, member.stats.counts()
 
     with ThreadPoolExecutor(RANKS) as pool:
         results = list(pool.map(work, range(RANKS)))
@@ -94,13 +94,11 @@ def join(store, rank, world_size, root):
 def test_in_a_large_job_a_node_asks_a_slow_store_for_an_entry_through_one_rank(tmp_path, slow_store, world_size):
     first = join(slow_store, 0, world_size, tmp_path / "first")
     node = [join(slow_store, rank, world_size, tmp_path / "other") for rank in range(8, 16)]
-    first.cache.get_or_claim(KEYS[0]).publish({"file": b"binary"})
+    first.get_or_claim(KEYS[0]).publish({"file": b"binary"})
     slow_store.requests.clear()
     slow_store.pause = lambda: time.sleep(0.6)  # Longer than the head start of a node's first rank.
     with ThreadPoolExecutor(len(node)) as pool:
-        assert {got.files["file"] for got in pool.map(lambda each: each.cache.get_or_claim(KEYS[0]), node)} == {
-            b"binary"
-        }
+        assert {got.files["file"] for got in pool.map(lambda each: each.get_or_claim(KEYS[0]), node)} == {b"binary"}
     looks, chunks = slow_store.requests["compare_set"], slow_store.requests["read"]
     for member in (*node, first):
         member.leave()
@@ -109,9 +107,12 @@ def test_in_a_large_job_a_node_asks_a_slow_store_for_an_entry_through_one_rank(t
 
 def test_a_neighbour_that_freezes_with_the_nodes_lock_keeps_no_rank_from_the_store(tmp_path, slow_store):
     first, other = (join(slow_store, rank, 100, tmp_path / str(rank)) for rank in (0, 8))
-    publication = first.session.claims.publish("kernel", b"binary")
-    with other.cache.node_cache.write_lock("kernel"):
-        neighbours = Neighbours(lambda: False, lambda: other.cache.node_cache.try_write_lock("kernel"))
+    first.session.claims.publish("kernel", b"binary")
+    publication = first.session.claims.find("kernel", "a kernel")
+    with other.node.write_lock("kernel"):
+        neighbours = Neighbours(
+            lambda: False, lambda: NodeCache(tmp_path / "8", tmp_path).write_lock("kernel", wait=False)
+        )
         assert other.session.claims.acquire("kernel", "a kernel", neighbours=neighbours) == publication
     for member in (other, first):
         member.leave()

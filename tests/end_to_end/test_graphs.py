@@ -225,7 +225,7 @@ def test_loading_a_kernel_on_a_busy_gpu_does_not_stop_the_threads_that_compile_f
             torch.compile(lambda x: x + 1)(x := torch.ones(1, device="cuda"))
             torch.cuda._sleep(1)
             plain_s = longest_pause_s(lambda tick: threading.Thread(target=tick).start(), lambda x: x + 2)
-            return plain_s, longest_pause_s(lambda tick: current_context().pool.submit({"": tick}), lambda x: x + 3)
+            return plain_s, longest_pause_s(lambda tick: current_context().queue.submit({"": tick}), lambda x: x + 3)
 
     plain_s, pool_s = cluster.run(scenario, stand_in=False)[0]
     assert pool_s < 1.5 < plain_s

@@ -207,7 +207,7 @@ def interrupted_choice(rank, job):
 @scenario(warns_of=("shares kernels only within its node",))
 def lost_store(rank, job):
     if context := current_context():
-        context.membership.client().close()
+        context.peers.claims().client.close()
     return scaled()
 
 
@@ -354,7 +354,7 @@ def load_beside_a_compile(rank, job):
     from torch._inductor.runtime.triton_heuristics import StaticTritonCompileResult
 
     if context := current_context():
-        context.pool.submit({"a long compile": lambda: rank.wait_for("loaded")})
+        context.queue.submit({"a long compile": lambda: rank.wait_for("loaded")})
     loaded = object.__new__(StaticTritonCompileResult).make_launcher()
     rank.signal("loaded")
     return loaded

@@ -2,40 +2,16 @@
 
 import contextlib
 from collections.abc import Iterator
-from pathlib import Path
 
-from ..cache.placement import Placement, private_name
-from ..errors import CompileOnceError, DamagedEntryError, StoreLostError
-from ..exchange.worker_env import Archives, WorkerEnv
-from ..reporting.stats import Stats
+from ..errors import CompileOnceError, DamagedEntryError, ScratchError, StoreLostError
+from ..recorder.stats import Stats
 from ..settings import Settings
 from ..utils.faults import Faults
-from ..utils.files import read_if_possible, write_atomic
 from ..utils.log import printable
-from ..utils.parsing import OFF
-from ..utils.signals import raise_if_from_signal, suppress
+from ..utils.signals import raise_if_from_signal
 from ..utils.urls import describe_failure, without_password
-from .storage import Storage, import_client, open_storage
-
-
-def archives_of(settings: Settings, triton: Placement, inductor: Placement) -> Archives:
-    """A default archive is in the folder on a network mount that a cache left, and so is deleted with that folder."""
-    if settings.archive is not None:
-        address = "" if settings.archive == OFF else str(settings.archive)
-        return Archives(address, address, address)
-    kernels, graphs = (str(default_archive(each.wanted)) if each.is_copy else "" for each in (triton, inductor))
-    if not kernels or not graphs or kernels == graphs:
-        return Archives(kernels or graphs, graphs, graphs)
-    # Version 1 kept graphs with the kernels. They are read for as long as Inductor's folder is not deleted.
-    first_seen = Path(kernels).with_name("inductor-created")
-    with suppress(OSError):
-        if not first_seen.exists():
-            write_atomic(first_seen, inductor.created.encode())
-    return Archives(kernels, graphs, kernels if read_if_possible(first_seen) == inductor.created.encode() else "")
-
-
-def default_archive(compiler_dir: Path) -> Path:
-    return compiler_dir / private_name() / "archive"
+from ..worker_env import WorkerEnv
+from .storage import Storage, UntrustedFileError, import_client, open_storage
 
 
 class ArchiveLocation:
@@ -69,19 +45,24 @@ class ArchiveLocation:
             yield
         except StoreLostError:
             pass  # The rank reports that where it next needs the store.
+        except ScratchError as error:
+            message = f"{self.run_dir}, on this node, cannot hold the packs for the archive ({error}); {fallback}"
+            self.faults.warn_once(ScratchError, message)
         except Exception as error:
             raise_if_from_signal(error)
             cause = describe_failure(error, self._path)
             self.faults.warn_once(("archive", action), f"{action} the archive {self.name} failed ({cause}); {fallback}")
 
-    def warn_of_skipped(self, file: str, error: DamagedEntryError | None) -> None:
-        """Warn of a pack that is damaged or, with no `error`, not trusted."""
-        if error is None:
+    def warn_of_skipped(self, file: str, error: DamagedEntryError | PermissionError) -> None:
+        if isinstance(error, UntrustedFileError):
             self.faults.warn_once(
                 "untrusted packs",
                 f"the archive {self.name} has packs that another user could have written, such as {file}, and they "
                 "are not loaded. If you trust whoever can write there with your job, set archive_trust_others=True.",
             )
+        elif isinstance(error, PermissionError):
+            cause = describe_failure(error, self._path)
+            self.faults.warn_once("refused packs", f"the archive {self.name} refuses to give {file} ({cause})")
         elif file not in self._damaged:
             self._damaged.add(file)
             self._stats.add("damaged")

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import sys
 import threading
 import time
@@ -12,6 +13,7 @@ from typing import Any, TypeVar, cast
 from ..cache.entry import Files
 from ..errors import CompileOnceError, DamagedEntryError
 from ..exchange.claims import Claims
+from ..utils import threads
 from ..utils.signals import suppress
 from . import survey
 from .formats import old_graphs
@@ -27,10 +29,13 @@ class _DeadlineStorage:
 
     def __init__(self, open_storage: Callable[[], Storage], timeout_s: float) -> None:
         self._timeout_s = self._left_s = timeout_s
-        self._storage = self._call(open_storage)
+        self.unlimited = self._call(open_storage)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        return lambda *args: self._call(functools.partial(getattr(self._storage, name), *args))
+        return lambda *args: self._call(functools.partial(getattr(self.unlimited, name), *args))
+
+    def close(self) -> None:
+        self._left_s = -math.inf
 
     def _call(self, action: Callable[[], _T]) -> _T:
         future: futures.Future[_T] = futures.Future()
@@ -42,10 +47,9 @@ class _DeadlineStorage:
                 future.set_exception(error)
 
         started = time.monotonic()
-        threading.Thread(target=run, name="compile-once-archive-call", daemon=True).start()
-        futures.wait([future], max(0.0, self._left_s))
+        is_in_time = self._left_s > 0 and threads.run("archive-call", run).wait(self._left_s)
         self._left_s -= time.monotonic() - started
-        if not future.done():
+        if not is_in_time:
             raise CompileOnceError(f"it has used up archive_timeout_s={self._timeout_s:g}")
         return future.result()
 
@@ -63,12 +67,19 @@ class ArchiveReader:
         self._touched: set[str] = set()
         self._has_asked_peers = False
         self._found: list[survey.StackContents] | None = None
+        self._surveyed: _DeadlineStorage | None = None
+        self._is_closed = False
         self.is_usable = True
 
     def prefetch(self) -> None:
         """List the archive now, while the model is being built."""
         self.location.import_client()
-        threading.Thread(target=self._prefetch, name="compile-once-archive-call", daemon=True).start()
+        threads.run("archive-survey", self._prefetch)
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self._surveyed:
+            self._surveyed.close()
 
     def why_missed(self, gpu: str | None) -> str:
         return "" if self._found is None else survey.why_missed(self._found, self.location.stack, gpu)
@@ -76,10 +87,10 @@ class ArchiveReader:
     def _prefetch(self) -> None:
         """The survey has a timeout of its own, and no reader waits for it."""
         self._guarded(self._open)
-        if self.is_usable:
+        if self.is_usable and not self._is_closed:
             with suppress(Exception):  # The reader reports what is wrong with the archive.
-                storage = _DeadlineStorage(self.location.open, self.location.settings.archive_timeout_s)
-                self._found = survey.survey(cast(Storage, storage), self.location.stack)
+                self._surveyed = _DeadlineStorage(self.location.open, self.location.settings.archive_timeout_s)
+                self._found = survey.survey(cast(Storage, self._surveyed), self.location.stack)
 
     def read(self, name: str) -> Files | None:
         return self._unless_given_up(lambda: self._look_up(name))
@@ -153,9 +164,11 @@ class ArchiveReader:
             self.location.warn_of_skipped(path.rpartition("/")[2], error)
 
     def _note_use(self, pack: str) -> None:
-        if pack not in self._touched and not self.location.settings.archive_read_only:
+        """No read waits for this, since a client may try a refused write again for minutes."""
+        if self._opened and pack not in self._touched and not self.location.settings.archive_read_only:
             self._touched.add(pack)
-            self._storage.touch(pack)
+            with suppress(RuntimeError):
+                threads.run("archive-touch", functools.partial(self._opened.unlimited.touch, pack))
 
     def _add_failures(self, count: int) -> int:
         claims = self._get_claims()

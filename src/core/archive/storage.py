@@ -20,6 +20,10 @@ _USED_SUFFIX = ".used"
 Missing = Literal["bucket", "folder"]
 
 
+class UntrustedFileError(PermissionError):
+    """Another user could have written the file."""
+
+
 @dataclass(frozen=True)
 class FileInfo:
     """A file or folder in a listing. It is trusted if no other user could have written it."""
@@ -50,7 +54,7 @@ class Storage(ABC):
 
     @abstractmethod
     def touch(self, path: str) -> None:
-        """Record a use, which leaves the file's content as it is."""
+        """Record a use, which leaves the file's content as it is. It is only a courtesy, and never fails."""
 
     @abstractmethod
     def remove(self, path: str) -> None: ...
@@ -114,7 +118,7 @@ class _FileStorage(Storage):
     def read(self, path: str, start: int, end: int) -> bytes:
         with open(os.open(self._root / path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
             if not self._trusts(os.fstat(file.fileno())):  # It may have been swapped since it was listed.
-                raise PermissionError(f"another user could have written {path}")
+                raise UntrustedFileError(path)
             file.seek(start)
             return file.read(end - start)
 
@@ -197,7 +201,7 @@ class _FsspecStorage(Storage):
             self.touch(path)
 
     def touch(self, path: str) -> None:
-        with suppress(PermissionError):  # The credentials are read-only.
+        with suppress(Exception):  # Each client has its own error for credentials that are read-only.
             self._fs.pipe_file(f"{self._root}/{path}{_USED_SUFFIX}", b"")
 
     def remove(self, path: str) -> None:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from ..cache.kernel_facts import KernelFacts, facts_of
+from ..entries.kinds import GRAPH
 from ..errors import DamagedEntryError
-from ..shared_cache import is_graph
 from ..utils.signals import suppress
 from .formats import pack as pack_format
 from .formats.kernels import folder_of
@@ -50,7 +50,7 @@ def contents_of(storage: Storage, stack: str, packs: int | None = None) -> Stack
     for file in sorted(files, key=lambda file: file.name, reverse=True)[:packs]:
         with suppress(DamagedEntryError, OSError):
             pack = pack_format.Pack(partial(storage.read, f"{folder}/{file.name}"), file.size, folder)
-            new = [name for name in pack.spans if name not in seen and not is_graph(name)]
+            new = [name for name in pack.spans if name not in seen and not name.startswith(GRAPH)]
             seen.update(new)
             others = [name for name in new if not name.startswith(WINNER_PREFIX)]
             contents.winners, contents.is_empty = contents.winners + len(new) - len(others), False

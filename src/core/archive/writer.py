@@ -2,18 +2,17 @@
 
 import concurrent.futures.thread  # noqa: F401
 import functools
-import os
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from ..cache import entry as entry_format
 from ..cache.usage import pins_of
+from ..entries.kinds import Home
 from ..errors import DamagedEntryError, StoreLostError
 from ..exchange.membership import Membership
-from ..shared_cache import JOB_ONLY, is_graph
-from ..utils.condition import Condition
+from ..utils import threads
 from ..utils.signals import suppress
 from . import eviction
 from .entry_writer import EntryWriter
@@ -21,51 +20,42 @@ from .formats.kernels import keeping_few, merging_seldom
 from .location import ArchiveLocation
 
 FLUSH_EVERY_S = 60.0
+_MERGE_RULES = {Home.KERNELS: keeping_few, Home.GRAPHS: merging_seldom}
+
 _open_writers: "weakref.WeakSet[ArchiveWriter]" = weakref.WeakSet()
 
 
 class ArchiveWriter:
-    """The thread that writes the whole job's entries to its archives, if this is rank 0.
+    """Writes the whole job's entries to its archives, if this is rank 0.
 
     `read_local` gives an entry of this node as it is sent.
     """
 
     def __init__(
         self,
-        location: ArchiveLocation,
-        graph_location: ArchiveLocation | None,
+        locations: Mapping[Home, ArchiveLocation],
         read_local: Callable[[str], bytes | None],
         membership: Membership,
+        before_flush: Callable[[], None],
     ) -> None:
-        self._location, self._read_local, self._membership = location, read_local, membership
-        self._kernels = EntryWriter(location, self._read, location.run_dir / "packs", keeping_few)
-        self._graphs = None
-        if graph_location:
-            self._graphs = EntryWriter(graph_location, self._read, location.run_dir / "graph-packs", merging_seldom)
-        self._pid = os.getpid()
-        self._changed = Condition()
-        self._requested = self._done = 0
-        self._is_closed = False
-        self._left_s = location.settings.archive_timeout_s
-        self._thread = threading.Thread(target=self._work, name="compile-once-archive", daemon=True)
-        if not location.settings.archive_read_only:
-            self._thread.start()
-            _open_writers.add(self)
-            _finish_before_pools_close()
+        self._location, self._read_local, self._membership = locations[Home.KERNELS], read_local, membership
+        self._before_flush = before_flush
+        self._writers = {
+            home: EntryWriter(location, self._read, location.run_dir / f"packs-of-{home.value}", _MERGE_RULES[home])
+            for home, location in locations.items()
+        }
+        self._left_s = self._location.settings.archive_timeout_s
+        self._task = threads.every(FLUSH_EVERY_S, "archive", self._flush)
+        _open_writers.add(self)
+        _finish_before_pools_close()
 
-    def request_flush(self) -> int:
-        with self._changed:
-            self._requested += 1
-            self._changed.notify_all()
-            return self._requested
+    def request_flush(self) -> None:
+        self._task.wake()
 
     def finish(self) -> None:
         """Wait until everything so far is written. All calls together wait at most `archive_timeout_s`."""
-        if not self._thread.is_alive():
-            return
-        started, requested = time.monotonic(), self.request_flush()
-        with self._changed:
-            is_done = self._changed.wait_for(lambda: self._done >= requested, max(0.0, self._left_s))
+        started = time.monotonic()
+        is_done = self._task.wake_and_wait(max(0.0, self._left_s))
         self._left_s -= time.monotonic() - started
         if not is_done:
             self._location.faults.warn_once(
@@ -75,31 +65,17 @@ class ArchiveWriter:
             )
 
     def close(self) -> None:
-        with self._changed:
-            self._is_closed = True
-            self._changed.notify_all()
-        if self._thread.is_alive():
-            self._thread.join(min(1.0, max(0.0, self._left_s)))
+        self.finish()
+        self._task.cancel()
         _open_writers.discard(self)
 
-    def _work(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._is_closed or self._requested > self._done, FLUSH_EVERY_S)
-                requested = self._requested
-            if self._is_closed:
-                return
-            if self._membership.rank == 0:
-                self._flush()
-            with self._changed:
-                self._done = requested
-                self._changed.notify_all()
-
     def _flush(self) -> None:
+        if self._membership.rank != 0:
+            return
+        self._before_flush()
         used = [*pins_of(self._location.run_dir), *self._names_from_peers()]
-        self._write(self._kernels, [name for name in used if not is_graph(name)])
-        if self._graphs:
-            self._write(self._graphs, [name for name in used if is_graph(name)])
+        for home, writer in self._writers.items():
+            self._write(writer, [name for name in used if Home.of(name) is home])
 
     def _write(self, writer: EntryWriter, used: list[str]) -> None:
         location, has_grown = writer.location, False
@@ -112,7 +88,7 @@ class ArchiveWriter:
     def _names_from_peers(self) -> list[str]:
         with suppress(StoreLostError):
             if claims := self._membership.claims_if_connected():
-                return [name for name in claims.new_names() if not name.startswith(JOB_ONLY)]
+                return claims.new_names()
         return []
 
     def _read(self, name: str) -> bytes | None:
@@ -134,8 +110,7 @@ def _finish_before_pools_close() -> None:
 
     def finish() -> None:
         for writer in list(_open_writers):
-            if writer._pid == os.getpid():
-                writer.finish()
+            writer.finish()
 
     # These hooks run in reverse order, so ours precedes that of `concurrent.futures.thread`, imported above.
     getattr(threading, "_register_atexit", lambda _: None)(finish)

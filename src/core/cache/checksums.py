@@ -57,6 +57,8 @@ class Checksums:
 
     def record(self, relative: str, data: bytes | None) -> None:
         """Call this before the file is written. With `None`, it counts as damaged until its content is recorded."""
+        if self._run_dir.make_again_if_deleted():
+            self._usage.pin_again()
         checksum_file = self.pin(relative)
         self._dir.mkdir(parents=True, exist_ok=True)
         if relative not in (known := read_lines(checksum_file))[:1]:

@@ -10,6 +10,7 @@ On disk it is the file `compile-once.manifest`, beside the files. In transit::
     | "CO1E" | manifest size, u32 big-endian | manifest | zlib of the files, joined in the manifest's order |
 """
 
+import io
 import json
 import re
 import struct
@@ -33,6 +34,21 @@ Files = Mapping[str, bytes]
 
 _HEADER = struct.Struct(">4sI")
 _MAGIC = b"CO1E"
+_PIECE_BYTES = 1 << 20
+
+
+class HashedFiles(dict[str, bytes]):
+    """Files with their checksums, so that a large one is hashed once for the peers and the node's disk."""
+
+    def __init__(self, files: Files, hashed: Files | None = None) -> None:
+        """Checksums are taken from `hashed` where it has the same files."""
+        super().__init__(files)
+        hashed = files if hashed is None else hashed
+        known = hashed.digests if isinstance(hashed, HashedFiles) else {}
+        self.digests: dict[str, str] = {
+            file: known[file] if file in known and hashed[file] is data else digest_of(data)
+            for file, data in files.items()
+        }
 
 
 def check_name(name: object) -> str:
@@ -45,7 +61,8 @@ def check_name(name: object) -> str:
 
 def manifest_of(name: str, files: Files) -> bytes:
     check_limits(name, [len(data) for data in files.values()])
-    listing = [[check_name(file), len(data), digest_of(data)] for file, data in files.items()]
+    digests = HashedFiles(files).digests
+    listing = [[check_name(file), len(data), digests[file]] for file, data in files.items()]
     body = json.dumps({"format": FORMAT, "name": name, "files": listing}).encode()
     return digest_of(body).encode() + b"\n" + body
 
@@ -60,12 +77,32 @@ def verified(name: str, manifest: bytes, read: Callable[[str, int], bytes]) -> d
     return files
 
 
-def encode(name: str, files: Files) -> bytes:
-    manifest = manifest_of(name, files)
-    joined = b"".join(files.values())
-    if len(joined) > _max_inflated(payload := zlib.compress(joined, 1)):
-        payload = zlib.compress(joined, 0)
-    return _HEADER.pack(_MAGIC, len(manifest)) + manifest + payload
+def encode(name: str, files: Files, *, compress: bool = True) -> bytes:
+    """Makes one copy of the files, and no more. Compressing costs ten times as much as all the rest."""
+    manifest, size = manifest_of(name, files), sum(map(len, files.values()))
+    head = _HEADER.pack(_MAGIC, len(manifest)) + manifest
+    if compress and _is_worth_compressing(max(files.values(), key=len)):
+        data = _deflated(head, files, level=1)
+        if size <= _max_inflated(len(data) - len(head)):
+            return data
+    return _deflated(head, files, level=0)
+
+
+def _is_worth_compressing(data: bytes) -> bool:
+    if len(data) <= _PIECE_BYTES:
+        return True
+    sample = b"".join(data[start : start + 4096] for start in range(0, len(data), len(data) // 64))
+    return len(zlib.compress(sample, 1)) < 0.9 * len(sample)
+
+
+def _deflated(head: bytes, files: Files, level: int) -> bytes:
+    stream, output = zlib.compressobj(level), io.BytesIO()
+    output.write(head)
+    for data in files.values():
+        for start in range(0, len(data), _PIECE_BYTES):
+            output.write(stream.compress(data[start : start + _PIECE_BYTES]))
+    output.write(stream.flush())
+    return output.getvalue()
 
 
 def decode(name: str, data: bytes) -> dict[str, bytes]:
@@ -73,7 +110,7 @@ def decode(name: str, data: bytes) -> dict[str, bytes]:
         raise DamagedEntryError(f"the bytes are not an entry of format {FORMAT}")
     end = _HEADER.size + _HEADER.unpack_from(data)[1]
     stream, rest = zlib.decompressobj(), data[end:]
-    allowed = _max_inflated(rest)
+    allowed = _max_inflated(len(rest))
 
     def inflate(_: str, size: int) -> bytes:
         # Never inflates more than the manifest declares. To zlib a limit of 0 means no limit.
@@ -101,8 +138,8 @@ def cost_of(files: Files) -> float:
     return float(text) if re.fullmatch(rb"\d{1,9}\.\d+", text) else 0.0
 
 
-def _max_inflated(payload: bytes) -> int:
-    return max(ANY_RATIO_BYTES, MAX_RATIO * len(payload))
+def _max_inflated(payload_bytes: int) -> int:
+    return max(ANY_RATIO_BYTES, MAX_RATIO * payload_bytes)
 
 
 def _listing(name: str, manifest: bytes) -> list[tuple[str, int, str]]:

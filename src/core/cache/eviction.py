@@ -1,20 +1,20 @@
 """Lists a node's caches, and removes what was least recently used and is pinned by no live job."""
 
-import math
 import os
+import random
 import re
 import shutil
-import threading
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import filelock
 
 from ..errors import DamagedEntryError
+from ..utils import threads
 from ..utils.faults import Faults
 from ..utils.files import read_lines
 from ..utils.signals import suppress
@@ -22,11 +22,12 @@ from . import checksums, graph_record
 from . import entry as entry_format
 from .node_cache import NodeCache
 from .run_dirs import is_unused, remove_if_unused
-from .usage import estimated_size, eviction_lock, on_disk, pins_of
+from .usage import estimated_size, eviction_lock, on_disk, pins_of, record_growth
 
-CLOSE_S = 5.0
-_BATCH = 200
-_MIN_INTERVAL_S = 60.0
+CLOSE_S = 1.0
+_PART_S = 0.3
+_BATCH = 50  # A job that is about to read an entry waits while this many are removed.
+_INTERVAL_S = 60.0
 _KEPT_SHARE = 0.9  # Evict to below the limit, so that each new entry does not start another eviction.
 
 
@@ -67,7 +68,7 @@ class TritonDir(CacheDir):
 
     def items(self) -> Iterator[CacheItem]:
         for stack_dir in (each for each in _children(self.root) if re.fullmatch("[0-9a-f]{16}", each.name)):
-            for folder in (each for each in _children(stack_dir) if not each.name.startswith(".")):
+            for folder in _shuffled(stack_dir):
                 with suppress(OSError):
                     size = on_disk(1) + sum(on_disk(file.lstat().st_size) for file in _children(folder))
                     locks = tuple(stack_dir / ".locks" / f"{folder.name}.{kind}" for kind in ("write", "build"))
@@ -93,7 +94,7 @@ class InductorDir(CacheDir):
         self.root = private_dir
 
     def items(self) -> Iterator[CacheItem]:
-        for sums in _children(self.root / checksums.FOLDER):
+        for sums in _shuffled(self.root / checksums.FOLDER):
             with suppress(OSError):
                 relative, used_at = "".join(read_lines(sums)[:1]), sums.stat().st_mtime
                 path, record = self.root.parent / relative, self.root / graph_record.FOLDER / sums.name
@@ -115,7 +116,7 @@ class InductorDir(CacheDir):
 
 
 def to_evict(cache_dir: CacheDir, items: list[CacheItem], limit_bytes: int) -> list[CacheItem]:
-    size, pinned, chosen = sum(item.size for item in items), cache_dir.pinned(), []
+    size, pinned, chosen = _size_of(items), cache_dir.pinned(), []
     for item in sorted(items, key=lambda item: item.used_at):
         if size > limit_bytes and item.name not in pinned:
             chosen.append(item)
@@ -123,34 +124,52 @@ def to_evict(cache_dir: CacheDir, items: list[CacheItem], limit_bytes: int) -> l
     return chosen
 
 
-def prune(cache_dir: CacheDir, limit_bytes: int, stop: Callable[[], bool] = lambda: False) -> list[CacheItem]:
-    """Returns what was removed."""
+def prune(cache_dir: CacheDir, limit_bytes: int, stop: Callable[[], bool] | None = None) -> list[CacheItem]:
+    """Returns what was removed.
+
+    A job may end long before a large cache is listed. So if it can be told to `stop`, each part that takes `_PART_S`
+    to list gives up its share at once. Items are listed in random order, so a part's oldest are among the cache's.
+    """
     for run_dir in cache_dir.run_dirs():
         remove_if_unused(run_dir)
-    items = []
+    kept_share = limit_bytes / max(1, estimated_size(cache_dir.root))
+    kept: list[CacheItem] = []
+    removed: list[CacheItem] = []
+    part, part_ends_at = [], time.monotonic() + _PART_S
     for item in cache_dir.items():
-        if stop():
-            return []
-        items.append(item)
-    removed = remove(cache_dir, to_evict(cache_dir, items, limit_bytes), stop)
-    left_bytes = sum(item.size for item in items) - sum(item.size for item in removed)
+        part.append(item)
+        if stop and stop():
+            return removed
+        if stop and time.monotonic() > part_ends_at:
+            gone = set(remove(cache_dir, to_evict(cache_dir, part, int(kept_share * _size_of(part))), stop))
+            removed += gone
+            kept += [each for each in part if each not in gone]
+            part, part_ends_at = [], time.monotonic() + _PART_S
+    kept += part
+    last = remove(cache_dir, to_evict(cache_dir, kept, limit_bytes), stop)
     with suppress(OSError):
-        (cache_dir.root / ".usage").write_text(f"{left_bytes}\n")
-    return removed
+        (cache_dir.root / ".usage").write_text(f"{_size_of(kept) - _size_of(last)}\n")
+    return removed + last
 
 
-def remove(cache_dir: CacheDir, items: list[CacheItem], stop: Callable[[], bool] = lambda: False) -> list[CacheItem]:
+def _size_of(items: Iterable[CacheItem]) -> int:
+    return sum(item.size for item in items)
+
+
+def remove(cache_dir: CacheDir, items: list[CacheItem], stop: Callable[[], bool] | None = None) -> list[CacheItem]:
     """Reads the pins again under the lock, so a job either pins an item in time or finds all of it gone."""
     removed, trash = [], cache_dir.root / ".trash"
     for first in range(0, len(items), _BATCH):
         with eviction_lock(cache_dir.root, exclusive=True) as is_locked:
-            if stop() or not is_locked:
+            if (stop and stop()) or not is_locked:
                 break
             pinned = cache_dir.pinned()
             with suppress(OSError):
                 trash.mkdir(exist_ok=True)
             batch = items[first : first + _BATCH]
-            removed += [item for item in batch if item.name not in pinned and _delete(item, trash)]
+            gone = [item for item in batch if item.name not in pinned and _delete(item, trash)]
+        removed += gone
+        record_growth(cache_dir.root, -_size_of(gone))
         for folder in _children(trash):
             shutil.rmtree(folder, ignore_errors=True)
     return removed
@@ -177,34 +196,34 @@ def _children(folder: Path) -> list[Path]:
     return []
 
 
+def _shuffled(folder: Path) -> Iterator[Path]:
+    names = []
+    with suppress(OSError):
+        names = [name for name in os.listdir(folder) if not name.startswith(".")]
+    dice = random.Random()  # Drawing from `random` would change the program's results.
+    while names:
+        chosen = dice.randrange(len(names))
+        names[chosen], names[-1] = names[-1], names[chosen]
+        yield folder / names.pop()
+
+
 class BackgroundEvictor:
     """Keeps this node's caches within their limit while a job runs. It lists a cache only once that is too large."""
 
-    def __init__(self, cache_dirs: Sequence[CacheDir], limit_bytes: int) -> None:
-        self._cache_dirs, self._limit_bytes = cache_dirs, limit_bytes
-        self._faults = Faults(strict=False)  # Never strict, since nothing could catch an error on its thread.
-        self._thread: threading.Thread | None = None
-        self._next_check_at = -math.inf
-        self._deadline = math.inf
-
-    def evict_if_needed(self) -> None:
-        if time.monotonic() > self._next_check_at and self._too_large():
-            self._next_check_at = math.inf
-            self._thread = threading.Thread(target=self._evict, name="compile-once-eviction", daemon=True)
-            self._thread.start()
+    def __init__(self, cache_dirs: Sequence[CacheDir], limit_bytes: int, faults: Faults) -> None:
+        self._cache_dirs, self._limit_bytes, self._faults = cache_dirs, limit_bytes, faults
+        self._is_closed = False
+        self._task = threads.every(_INTERVAL_S, "eviction", self._evict, after_s=0.0)
 
     def close(self) -> None:
-        self._deadline = time.monotonic() + CLOSE_S
-        if self._thread:
-            self._thread.join(CLOSE_S)
-        self._evict()
-
-    def _too_large(self) -> list[CacheDir]:
-        return [cache_dir for cache_dir in self._cache_dirs if estimated_size(cache_dir.root) > self._limit_bytes]
+        """A cache that is too large gets a moment more, or a series of short jobs would never shrink it."""
+        self._task.wake_and_wait(CLOSE_S)
+        self._is_closed = True
+        self._task.cancel()
 
     def _evict(self) -> None:
-        with self._faults.guard("pruning the node's cache", "it may stay past cache_limit_gb"):
-            for cache_dir in self._too_large():
-                with suppress(filelock.Timeout), filelock.FileLock(cache_dir.root / ".janitor", timeout=0):
-                    prune(cache_dir, int(self._limit_bytes * _KEPT_SHARE), lambda: time.monotonic() > self._deadline)
-        self._next_check_at = time.monotonic() + _MIN_INTERVAL_S
+        with self._faults.guard("pruning the node's cache", "it may stay past cache_limit_gb", can_raise=False):
+            for cache_dir in self._cache_dirs:
+                if estimated_size(cache_dir.root) > self._limit_bytes:
+                    with suppress(filelock.Timeout), filelock.FileLock(cache_dir.root / ".janitor", timeout=0):
+                        prune(cache_dir, int(self._limit_bytes * _KEPT_SHARE), lambda: self._is_closed)

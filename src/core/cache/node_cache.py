@@ -11,6 +11,7 @@ import contextlib
 import math
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -37,6 +38,11 @@ class Entry:
     folder: Path
     files: Files
     written_at: float
+    peer: int | None = None  # The rank that sent it.
+
+    @classmethod
+    def in_memory(cls, files: Files, *, folder: Path = Path(os.devnull), peer: int | None = None) -> "Entry":
+        return cls(folder, files, time.time(), peer)
 
     def paths(self) -> dict[str, str]:
         return {file: str(self.folder / file) for file in entry_format.without_cost(self.files)}
@@ -110,13 +116,9 @@ class NodeCache:
             found.sort(key=_modified, reverse=True)
         return [item.name for item in found[:count]]
 
-    def write_lock(self, name: str) -> contextlib.AbstractContextManager[bool]:
+    def write_lock(self, name: str, *, wait: bool = True) -> contextlib.AbstractContextManager[bool]:
         """Held while an entry is fetched or installed, so that a node does either once."""
-        return self._lock(f"{name}.write", WRITE_LOCK_S, _WRITE_POLL_S)
-
-    def try_write_lock(self, name: str) -> contextlib.AbstractContextManager[bool]:
-        """Yields `False` at once if another process has the lock."""
-        return self._lock(f"{name}.write", 0, _WRITE_POLL_S)
+        return self._lock(f"{name}.write", WRITE_LOCK_S if wait else 0, _WRITE_POLL_S)
 
     def build_lock(self, name: str, timeout_s: float) -> contextlib.AbstractContextManager[bool]:
         """Held while an entry is built. Yields `False` if another process still held it at the deadline."""

@@ -26,6 +26,7 @@ _PROBE_BYTES = 64 << 10
 _NO_HOME = "is in a home folder that this user does not have"
 _NO_CODE = "cannot hold code, as on a noexec mount"
 
+SPARE = "spare"  # The name of the folder that takes new kernels once the node's cache is full.
 MIN_FREE_BYTES = 256 << 20
 SHM = "/dev/shm"
 SHM_BYTES = 1 << 30
@@ -55,6 +56,10 @@ class Placement:
 
 def private_name(user: int | None = None) -> str:
     return f"compile-once-{os.getuid() if user is None else user}"
+
+
+def default_archive(compiler_dir: Path) -> Path:
+    return compiler_dir / private_name() / "archive"
 
 
 def place(wanted: Path, purpose: str, *, private: bool, allow_network: bool = False) -> Placement:

@@ -7,7 +7,9 @@ import shutil
 import uuid
 from pathlib import Path
 
+from ..errors import CompileOnceError
 from ..utils.signals import suppress
+from .placement import create_and_probe, private_name
 
 
 class LockedDir:
@@ -30,7 +32,22 @@ class LockedDir:
                 raise
 
     def close(self) -> None:
+        self._pid = 0
         os.close(self._descriptor)
+
+    def make_again_if_deleted(self) -> bool:
+        """Someone may clear the whole cache while the job runs. Returns whether the folder had to be made."""
+        with suppress(OSError):
+            if os.getpid() != self._pid or os.path.samestat(os.fstat(self._descriptor), self.path.stat()):
+                return False
+        for parent in self.path.parents:
+            if parent.name == private_name() and (reason := create_and_probe(parent, private=True)):
+                raise CompileOnceError(f"{parent} {reason}")
+        self.path.mkdir(parents=True, exist_ok=True)
+        new = LockedDir(self.path)
+        os.dup2(new._descriptor, self._descriptor, inheritable=False)
+        new.close()
+        return True
 
     def remove(self) -> None:
         if os.getpid() == self._pid:

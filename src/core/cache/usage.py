@@ -2,7 +2,7 @@
 
 ::
 
-    <root>/.usage         its size when it was last measured, and a line for each addition since
+    <root>/.usage         its size when it was last measured, and a line for each addition or removal since
     <root>/.gate          the eviction lock: shared while pinning, exclusive while removing
     <run>/used            the names that one job has pinned
 """
@@ -45,8 +45,17 @@ class Usage:
             self._pinned.add(name)
 
     def grew(self, size: int) -> None:
-        with suppress(OSError):
-            append_line(self._root / ".usage", str(size))
+        record_growth(self._root, size)
+
+    def pin_again(self) -> None:
+        """For a run folder that has been deleted and made again."""
+        for name in list(self._pinned):
+            append_line(self._run_dir / PINS, name)
+
+
+def record_growth(root: Path, size: int) -> None:
+    with suppress(OSError):
+        append_line(root / ".usage", str(size))
 
 
 def pins_of(run_dir: Path) -> list[str]:
@@ -54,7 +63,7 @@ def pins_of(run_dir: Path) -> list[str]:
 
 
 def estimated_size(root: Path) -> int:
-    return sum(int(line) for line in read_lines(root / ".usage") if re.fullmatch("[0-9]{1,19}", line))
+    return sum(int(line) for line in read_lines(root / ".usage") if re.fullmatch("-?[0-9]{1,19}", line))
 
 
 @contextlib.contextmanager

@@ -8,20 +8,19 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from ..archive.location import archives_of
 from ..cache import entry as entry_format
 from ..cache.placement import Placement, local_folder, network_type
 from ..cache.run_dirs import LockedDir, create_run_dir, lock_numbered_dir
-from ..exchange.worker_env import VARIABLE, WorkerEnv
 from ..patches import Patches
 from ..settings import Settings
 from ..utils.faults import Faults
 from ..utils.log import log
 from ..utils.signals import suppress
 from ..utils.text import plural
+from ..worker_env import VARIABLE, WorkerEnv
 from . import versions
 from .inductor import async_compile
-from .locations import INDUCTOR, TRITON, CompilerCache, triton_cache_dir
+from .locations import INDUCTOR, TRITON, CompilerCache, archives_of, triton_cache_dir
 from .versions import CACHE_VARIABLE, INDUCTOR_VARIABLE
 
 _UNSHARED = "kernels are not shared, and each rank has a cache folder of its own"
@@ -32,6 +31,7 @@ class CompilerHooks:
 
     def __init__(self, settings: Settings, patches: Patches, faults: Faults) -> None:
         self.worker_env: WorkerEnv | None = None
+        self.run_dir: LockedDir | None = None
         self.stock_dir: Path | None = None  # Where stock Triton's cache is, if the job does not read it.
         self.placements: dict[str, Placement] = {}
         self._settings, self._patches, self._faults = settings, patches, faults
@@ -79,7 +79,7 @@ class CompilerHooks:
         from .triton import hooks as triton_hooks
 
         _warn_of_earlier_kernels(triton_hooks.compiled_so_far)
-        run_dir = self._create_run_dir()
+        run_dir = self.run_dir = self._create_run_dir()
         root = run_dir.path.parent.parent
         patches.on_undo(run_dir.remove)
         triton_hooks.install(patches)
@@ -97,7 +97,7 @@ class CompilerHooks:
         inductor_autotune.install(patches)
         for hooks in (pad_mm, select_algorithm, fusion, coordinate_descent, compile_tasks, final_kernels, graph_hooks):
             hooks.install(patches)
-        autotune_hooks.install(patches)
+        autotune_hooks.install(patches, in_background=self._settings.background_tuning)
 
     def _set_stock_folder(self, patches: Patches, run_dir: Path, root: Path) -> None:
         """Choose where Triton's own manager writes, as in a child without our hooks. It must not be among our entries.

@@ -9,12 +9,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..archive.location import default_archive
 from ..cache import moved_copies, placement
-from ..cache.placement import Placement
+from ..cache.placement import SPARE, Placement, default_archive
 from ..settings import Settings
-from ..shared_cache import SPARE
+from ..utils.files import read_if_possible, write_atomic
 from ..utils.parsing import OFF
+from ..utils.signals import suppress
+from ..worker_env import Archives
 from .versions import CACHE_VARIABLE, INDUCTOR_VARIABLE
 
 
@@ -76,6 +77,22 @@ def inductor_cache_dir() -> Path:
 
 TRITON = CompilerCache("Triton", triton_cache_dir, SPARE, is_private=True)
 INDUCTOR = CompilerCache("Inductor", inductor_cache_dir, "spare-inductor", is_private=False)
+
+
+def archives_of(settings: Settings, triton: Placement, inductor: Placement) -> Archives:
+    """A default archive is in the folder on a network mount that a cache left, and so is deleted with that folder."""
+    if settings.archive is not None:
+        address = "" if settings.archive == OFF else str(settings.archive)
+        return Archives(address, address, address)
+    kernels, graphs = (str(default_archive(each.wanted)) if each.is_copy else "" for each in (triton, inductor))
+    if not kernels or not graphs or kernels == graphs:
+        return Archives(kernels or graphs, graphs, graphs)
+    # Version 1 kept graphs with the kernels. They are read for as long as Inductor's folder is not deleted.
+    first_seen = Path(kernels).with_name("inductor-created")
+    with suppress(OSError):
+        if not first_seen.exists():
+            write_atomic(first_seen, inductor.created.encode())
+    return Archives(kernels, graphs, kernels if read_if_possible(first_seen) == inductor.created.encode() else "")
 
 
 def archive_addresses(settings: Settings) -> list[str]:

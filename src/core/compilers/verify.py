@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Mapping, Sequence
 
-from ..shared_cache import EntryKey
+from ..entries import EntryKey
 from ..utils.log import printable
 from .context import CompileContext
 
@@ -20,7 +20,7 @@ def compare(context: CompileContext, key: EntryKey, own: Parts, received: Parts)
         return
     context.stats.add("differences")
     heading = (
-        f"verify: rank {context.membership.rank} built {key.label} (entry {key.name}), and its {part} differs from "
+        f"verify: rank {context.rank} built {key.label} (entry {key.name}), and its {part} differs from "
         "the one that it would have received. The rank runs its own."
     )
     context.stats.warn("\n".join([heading, *_first_differences(own[part], received[part])]))

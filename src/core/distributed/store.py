@@ -3,7 +3,6 @@
 import contextlib
 import queue
 import random
-import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,10 +10,12 @@ from datetime import timedelta
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 from ..errors import StoreLostError
+from ..utils import threads
 from ..utils.log import describe
+from ..utils.polls import polls
 from .compare_set import CompareSet
 
-PROTOCOL = 1
+PROTOCOL = 2
 _PREFIX = f"compile_once/{PROTOCOL}"
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -136,8 +137,7 @@ class StoreClient:
         self.timeout_s = timeout_s
         self.lost: str | None = None  # Why the store is lost. It completes "The job's store at host:port ...".
         self._calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name="compile-once-store", daemon=True)
-        self._thread.start()
+        self._task = threads.run("store", self._serve)
 
     def submit(
         self, action: Callable[Concatenate[StoreConnection, _P], _T], *args: _P.args, **kwargs: _P.kwargs
@@ -181,7 +181,7 @@ class StoreClient:
         return min(self.world_size / POLLS_PER_S, self.timeout_s / 4)
 
     def polls(self, wake: Callable[[], bool] = lambda: False) -> Iterator[float]:
-        """The module's `polls()`, slowed with the job's size to keep the store's load flat. `wake` ends a pause."""
+        """The usual `polls()`, slowed with the job's size to keep the store's load flat. `wake` ends a pause."""
         poll_interval_s = self.poll_interval_s if self.rank else 0.0
         for now in polls():
             yield now
@@ -193,7 +193,7 @@ class StoreClient:
         """Finish what is queued, and disconnect."""
         self._calls.put(None)
         try:
-            self._thread.join(0.1 if self.lost else self.timeout_s)
+            self._task.wait(0.1 if self.lost else self.timeout_s)
         finally:
             self.lost = self.lost or "was left"
 
@@ -218,11 +218,3 @@ class StoreClient:
             except Exception as error:
                 reply.error = error
             reply.deliver()
-
-
-def polls(longest_s: float = 0.1) -> Iterator[float]:
-    """Yields the time, at once and then after pauses that grow to a tenth of the wait so far."""
-    started = time.monotonic()
-    while True:
-        yield (now := time.monotonic())
-        time.sleep(min(longest_s, 0.002 + (now - started) / 10))

@@ -1,22 +1,29 @@
-"""A vote on the store, on whether something works on every rank.
+"""The one way in which ranks learn an outcome together. The barrier, the warm-up and `choose()` all use it.
 
-The first rank to see that a vote is over writes the result, and that one stands. So a rank that comes late, even after
-the others have given up on it, learns what they decided.
+A rank enters a vote, casts its ballot, and waits. The first rank to see that the vote is over writes the result, and
+that one stands. So a rank that comes late, even after the others have given up on it, learns what they decided.
 """
 
 import hashlib
 import json
 import math
-from collections.abc import Collection
+import time
+from collections.abc import Callable, Collection
 from dataclasses import asdict, dataclass
+from typing import TypeVar
 
 from ..errors import CompileOnceError
 from ..utils.faults import Faults
 from ..utils.log import log
 from ..utils.text import format_ranks
 from .attempt import current_attempt
-from .store import StoreClient, StoreConnection
-from .waiting import FINISHED, WaitForRanks
+from .store import NOTICE_S, StoreClient, StoreConnection
+
+_T = TypeVar("_T")
+
+PARTS = ("entered", "voted", "against", "reason", "count", "result", "notice")  # The keys of one vote.
+# A rank adds 1 to the count when it enters and this when it has voted, so that one request reads both.
+_VOTED = 1 << 32
 
 
 @dataclass(frozen=True)
@@ -42,72 +49,112 @@ class Voter:
 
 @dataclass(frozen=True)
 class VoteResult:
-    """What the ranks decided. It is stored as JSON, so the names of the fields must not change."""
+    """What the ranks decided. Ranks are given in words."""
 
-    against: str = ""  # The ranks on which it failed, in words.
+    against: str = ""  # The ranks on which it failed.
     first: int = -1  # The first of them to say so, whose error is `reason`.
     reason: str = ""
-    missing: str = ""  # The ranks that did not vote in time, in words.
+    missing: str = ""  # The ranks that did not vote in time. Those are either of the next two.
+    absent: str = ""
+    unfinished: str = ""
     is_fatal: bool = False  # A rank called `abort`.
 
 
-class Vote(WaitForRanks[VoteResult]):
-    """One rank's part in one vote. Creating it tells the others to wait for this rank."""
-
-    _logs_absent_ranks = True
+class Vote:
+    """One rank's part in one vote. Creating it enters without blocking, so that the others wait for this rank."""
 
     def __init__(self, client: StoreClient, key: str, ranks: Collection[int]) -> None:
-        self._client, self._key, self._ranks = client, key, set(ranks)
-        self._rank = client.rank
-        client.add(f"{key}/count", 1)
+        self._client, self._key, self._ranks = client, key, ranks
+        self._has_voted = False
+        self._entered = client.submit(self._enter)
 
     def result(self) -> VoteResult | None:
-        return self._client.call(self._poll)[0]
+        return self._call(self._poll)[0]
 
-    def cast(self, error: str | None) -> None:
-        def post(store: StoreConnection) -> None:
-            if error is not None:
-                store.compare_set(f"{self._key}/reason", "", json.dumps([self._rank, error]))
-                store.append(f"{self._key}/against", f"{self._rank} ")
-            store.append(f"{self._key}/voted", f"{self._rank} ")
-            store.add(f"{self._key}/count", FINISHED)
+    def has_objection(self) -> bool:
+        return bool(self._call(lambda store: store.peek(f"{self._key}/reason")))
 
-        self._client.call(post)
+    def cast(self, error: str | None = None) -> None:
+        """Only a rank's first ballot counts. Does not wait."""
+        self._client.submit(self._cast, error)
 
     def abort(self, error: str) -> VoteResult:
         """End the vote at once, whatever the others say. Returns the result, which may have been written earlier."""
-        result = VoteResult(format_ranks({self._rank}), self._rank, error, is_fatal=True)
-        return self._client.call(self._decide, result)
+        rank = self._client.rank
+        result = VoteResult(format_ranks({rank}), rank, error, is_fatal=True)
+        return self._call(lambda store: self._decide(store, result))
 
     def wait(self, label: str, timeout_s: float, absent_timeout_s: float) -> VoteResult:
-        """`label` is what the ranks are trying, for the log."""
-        self._label = label
-        return self._wait(len(self._ranks), timeout_s, absent_timeout_s)
+        """Waits `timeout_s` for ranks that entered, and `absent_timeout_s` after the last change for the others.
 
-    def _conclude(self, store: StoreConnection, all_finished: bool) -> VoteResult:
-        return self._decide(store, self._read_votes(store))
+        `label` is what the ranks are doing, for the log.
+        """
+        started = changed = time.monotonic()
+        seen, has_logged, polls = None, False, self._client.polls()
+        while True:
+            now = next(polls)
+            result, count = self._call(self._poll)
+            if result is not None:
+                return result
+            if count != seen:
+                seen, changed = count, now
+            voted, entered = divmod(count, _VOTED)
+            is_complete = voted >= len(self._ranks)
+            is_overdue = now - started > timeout_s or (voted >= entered and now - changed > absent_timeout_s)
+            if is_complete or is_overdue:
+                return self._client.call(self._conclude, is_complete)
+            if now - started > NOTICE_S and not has_logged and (voted < entered or absent_timeout_s > 2 * NOTICE_S):
+                has_logged = True
+                self._client.call(self._log_wait, label)
+
+    def _call(self, action: Callable[[StoreConnection], _T]) -> _T:
+        self._client.result(self._entered)
+        return self._client.call(action)
+
+    def _enter(self, store: StoreConnection) -> None:
+        store.append(f"{self._key}/entered", f"{self._client.rank} ")
+        store.add(f"{self._key}/count", 1)
+
+    def _cast(self, store: StoreConnection, error: str | None) -> None:
+        if self._has_voted:
+            return
+        self._has_voted, rank = True, self._client.rank
+        if error is not None:
+            store.compare_set(f"{self._key}/reason", "", json.dumps([rank, error]))
+            store.append(f"{self._key}/against", f"{rank} ")
+        store.append(f"{self._key}/voted", f"{rank} ")
+        store.add(f"{self._key}/count", _VOTED)
 
     def _poll(self, store: StoreConnection) -> tuple[VoteResult | None, int]:
+        """The result, if a rank has written it, and the count."""
+        return self._written_result(store), store.add(f"{self._key}/count", 0)
+
+    def _written_result(self, store: StoreConnection) -> VoteResult | None:
         text = store.peek(f"{self._key}/result")
-        return VoteResult(**json.loads(text)) if text else None, store.add(f"{self._key}/count", 0)
+        return VoteResult(**json.loads(text)) if text else None
 
-    def _ranks_in(self, store: StoreConnection, part: str) -> set[int]:
-        return set(map(int, store.peek(f"{self._key}/{part}").split()))
+    def _conclude(self, store: StoreConnection, is_complete: bool) -> VoteResult:
+        return self._decide(store, self._tally(store, is_complete))
 
-    def _read_votes(self, store: StoreConnection) -> VoteResult:
+    def _tally(self, store: StoreConnection, is_complete: bool) -> VoteResult:
+        def ranks_in(part: str) -> set[int]:
+            return set(map(int, store.peek(f"{self._key}/{part}").split()))
+
         # Read in the reverse order of writing, so that a rank is never seen to have voted before its error is.
-        missing = format_ranks(self._ranks - self._ranks_in(store, "voted"))
-        if against := self._ranks_in(store, "against"):
-            first, reason = json.loads(store.peek(f"{self._key}/reason"))
-            return VoteResult(format_ranks(against), first, reason, missing)
-        return VoteResult(missing=missing)
+        missing = set() if is_complete else set(self._ranks) - ranks_in("voted")
+        absent = missing - ranks_in("entered") if missing else missing
+        against = ranks_in("against")
+        first, reason = json.loads(store.peek(f"{self._key}/reason")) if against else (-1, "")
+        unfinished = format_ranks(missing - absent)
+        return VoteResult(format_ranks(against), first, reason, format_ranks(missing), format_ranks(absent), unfinished)
 
     def _decide(self, store: StoreConnection, result: VoteResult) -> VoteResult:
         return VoteResult(**json.loads(store.compare_set(f"{self._key}/result", "", json.dumps(asdict(result)))))
 
-    def _log_wait(self, store: StoreConnection) -> None:
-        if store.add(f"{self._key}/notice", 1) == 1 and (missing := self._read_votes(store).missing):
-            log.info("rank %d is waiting for %s to try %s", self._rank, missing, self._label)
+    def _log_wait(self, store: StoreConnection, label: str) -> None:
+        """Only the first waiter logs, or a thousand ranks would print a thousand lines."""
+        if store.add(f"{self._key}/notice", 1) == 1 and (missing := self._tally(store, is_complete=False).missing):
+            log.info("rank %d is waiting for %s to %s", self._client.rank, missing, label)
 
 
 def next_vote_key(client: StoreClient, *subject: object) -> str:

@@ -59,8 +59,8 @@ class StoreBudget:
         self._records.push(store, _RECORD_BYTES, f"{_COUNTER}{key}")
 
     def add_payload(self, store: StoreConnection, key: str, publication: Record, offer: Record) -> None:
-        queue = self._large if publication.number > SMALL_BYTES else self._small
-        queue.push(store, publication.number + _RECORD_BYTES, key, str(publication), str(offer))
+        queue = self._large if publication.size > SMALL_BYTES else self._small
+        queue.push(store, publication.size + _RECORD_BYTES, key, str(publication), str(offer))
 
 
 class RecordFeed:
@@ -89,4 +89,4 @@ def _evict_payload(store: StoreConnection, key: str, publication: str, offer: st
     """The record changes first, so a rank that finds chunks missing can tell this from damage."""
     store.compare_set(key, publication, offer)
     record = Record.parse(publication, attempt=0)
-    blobs.remove(store, record.token, record.number, record.note)
+    blobs.remove(store, record.sha256, record.size, record.nonce)

@@ -13,16 +13,14 @@ from dataclasses import dataclass, replace
 from ..distributed import blobs
 from ..distributed.store import NOTICE_S, StoreClient, StoreConnection
 from ..utils import processes
-from ..utils.files import digest_of
 from ..utils.log import log, printable
 from . import warm_nodes
 from .budget import RecordFeed, StoreBudget
-from .records import UPLOADING, Record, State
+from .records import Record, State
 from .task_board import TaskBoard
 from .wait_policy import WaitPolicy
 from .warm_nodes import OfferQueue
 
-MAX_HELPERS = 64
 DEFAULT_STORE_BYTES = 512 << 20
 _MAX_REQUESTS = 8
 _MAX_SKIPS = 3  # Polls skipped in a row for a neighbour that has the lock. It may be frozen, hence the limit.
@@ -70,6 +68,7 @@ class Claims:
         self._wait_policy = wait_policy
         self._unresponsive = wait_policy.unresponsive
         self._budget = StoreBudget(store_bytes)
+        self.largest_payload = self._budget.largest_payload
         self.board = TaskBoard(client, f"{self.attempt}/tasks/{stack}", self._budget.task_bytes)
         self._feed = RecordFeed()
         self._offers = OfferQueue(client, self._prefix, self._post_offer)
@@ -101,14 +100,10 @@ class Claims:
 
     def reserve(self, name: str) -> Lease | None:
         """Claim an entry that no one has asked for yet, while we look in the archive. `find` waits for that."""
-        return self._claim(name, "", UPLOADING)
-
-    def should_help(self, name: str) -> bool:
-        """Whether this rank is among the first to reach a tuning. Later ones would find every candidate claimed."""
-        return not self.client.is_large_job or self.count(name) <= MAX_HELPERS
+        return self._claim(name, "", is_copying=True)
 
     def count(self, name: str, amount: int = 1) -> int:
-        """Add to a counter that the job keeps under a name, and return its value."""
+        """Add to a counter that this attempt keeps under a name, and return its value."""
         return self.client.call(self._count, name, amount)
 
     def set_note(self, name: str, text: str) -> str:
@@ -135,23 +130,26 @@ class Claims:
         abandoned = (record.state is State.CLAIMED and record.rank in self._unresponsive for record in records)
         return [State.FAILED if is_lost else record.state for record, is_lost in zip(records, abandoned, strict=True)]
 
-    def publish(self, name: str, data: bytes) -> Record:
-        """Publish a result. Returns the job's publication, which is another rank's if that came first."""
-        ours = Record(State.DONE, self._rank, self.attempt, digest_of(data), len(data), _nonce())
-        key = self._key(name)
+    def publish(self, name: str, data: bytes, lease: Lease | None = None) -> Record | None:
+        """Upload a result, and renew its lease meanwhile. Returns a different publication, if one came first."""
+        key, digest = self._key(name), blobs.digest_of_head(data)
+        ours = Record(State.DONE, self._rank, self.attempt, nonce=_nonce(), sha256=digest, size=len(data))
         text = self.client.peek(key)
-        if (record := Record.parse(text, self.attempt)).state is not State.DONE:
-            if len(data) > self._budget.largest_payload:
-                refusal = Record(State.FAILED, self._rank, self.attempt, note="it is too large for store_limit_mb")
+        record = Record.parse(text, self.attempt)
+        if record.state is not State.DONE:
+            if len(data) > self.largest_payload:
+                refusal = self._failure("it is too large for store_limit_mb")
                 self.client.call(self._compare_set, key, text, str(refusal))
-                return ours
-            blobs.upload(self.client, data, ours.note)
+                return None
+            blobs.upload(
+                self.client, data, digest, ours.nonce, on_progress=lambda: self.renew(lease or Lease(name, None))
+            )
             record = self.client.call(self._finish_publishing, key, text, ours)
         self._unresponsive.discard(record.rank)
-        return record
+        return None if record.sha256 == digest else record
 
     def download(self, record: Record) -> bytes:
-        return blobs.download(self.client, record.token, record.number, record.note)
+        return blobs.download(self.client, record.sha256, record.size, record.nonce)
 
     def is_published(self, name: str, publication: Record) -> bool:
         """False once the budget has evicted the payload."""
@@ -162,18 +160,18 @@ class Claims:
         now = time.monotonic()
         if lease.record and now - lease.renewed_at > min(1.0, self._wait_policy.timeout_s() / 10):
             lease.renewed_at = now
-            self._update_lease(lease, replace(lease.record, number=lease.record.number + 1))
+            self._update_lease(lease, replace(lease.record, progress=lease.record.progress + 1))
 
     def release(self, lease: Lease, error: str | None = None) -> None:
         """Give a claim up. After an error all waiters build at once, so that each meets the error for itself."""
         if lease.record:
-            self._update_lease(lease, Record(State.FAILED, self._rank, self.attempt, note=error) if error else Record())
+            self._update_lease(lease, self._failure(error) if error else Record())
             lease.record = None
 
     def release_as_offer(self, lease: Lease) -> None:
         """End a claim without an upload. This node has the entry, and uploads it if a peer asks."""
         if lease.record:
-            self._update_lease(lease, replace(self._own_node, note=_nonce()))
+            self._update_lease(lease, replace(self._own_node, nonce=_nonce()))
             lease.record = None
 
     def release_if_orphaned(self, name: str) -> None:
@@ -188,11 +186,16 @@ class Claims:
         else:
             self._offers.add(name)
 
-    def decline(self, name: str, offer: Record) -> None:
-        """Answer a request for an entry that the node no longer has, so that the waiters claim it."""
-        text = self.client.peek(self._key(name))
-        if (claim := Record.parse(text, self.attempt)).state is State.CLAIMED and claim.token == offer.token:
-            self.release(Lease(name, claim))
+    def answer_request(self, name: str, read: Callable[[str], bytes | None]) -> None:
+        """Upload an entry of this node's. If the node no longer has it, the waiters are left to claim it."""
+        claim = Record.parse(self.client.peek(self._key(name)), self.attempt)
+        is_for_us = claim.state is State.CLAIMED and claim.server == self._own_node.server
+        lease = Lease(name, claim if is_for_us else None)
+        data = read(name)
+        if data:
+            self.publish(name, data, lease)
+        else:
+            self.release(lease)
 
     def _wait(
         self, name: str, label: str, before_claim: Callable[[], object] | None, neighbours: Neighbours | None = None
@@ -214,15 +217,15 @@ class Claims:
                 if (requests := requests + 1) > _MAX_REQUESTS:
                     return Lease(name, None, overdue=True)
                 self.client.call(self._request, name, text, record)
-            elif before_claim is None and record.number != UPLOADING:
+            elif before_claim is None and not record.is_copying:
                 return None
             elif record.state is State.FAILED:
                 write_log = log.info if has_waited and record.rank != self._rank else log.debug
-                write_log("rank %d failed at %s: %s", record.rank, label, printable(record.note, 600))
+                write_log("rank %d failed at %s: %s", record.rank, label, printable(record.error, 600))
                 return Lease(name, None)
             elif record.state is State.CLAIMED:
                 has_waited = True
-                was_begun |= record.number != UPLOADING
+                was_begun |= not record.is_copying
                 if policy.is_overdue(record.rank, self._rank, label, now - progressed):
                     lease = self._claim(name, text) if before_claim else None
                     return Lease(name, lease.record if lease else None, overdue=True)
@@ -252,14 +255,14 @@ class Claims:
     def _release_if_orphaned(self, store: StoreConnection, name: str) -> str:
         """Returns the entry's value afterwards."""
         record = Record.parse(text := store.peek(self._key(name)), self.attempt)
-        is_orphaned = record.state is State.CLAIMED and processes.has_ended(record.note)
+        is_orphaned = record.state is State.CLAIMED and processes.has_ended(record.process)
         return store.compare_set(self._key(name), text, _RELEASED) if is_orphaned else text
 
     def _read(self, store: StoreConnection, name: str) -> tuple[str, Record]:
         """The entry's value, and what it means to this rank, given the warm nodes' listings."""
         record = Record.parse(text := self._release_if_orphaned(store, name), self.attempt)
         # The node's own entry is missing or damaged, or the caller would not be here.
-        excluded = self._unresponsive | {self._own_node.token}
+        excluded = self._unresponsive | {self._own_node.server}
         if record.state is State.OPEN and text != _RELEASED:
             record = self.listings.find_offer(store, name, excluded) or record
         elif record.state is State.OFFERED and record.rank in self._unresponsive:
@@ -267,16 +270,16 @@ class Claims:
         return text, record
 
     def _post_offer(self, store: StoreConnection, name: str) -> None:
-        offer = str(replace(self._own_node, note=_nonce()))
+        offer = str(replace(self._own_node, nonce=_nonce()))
         record = Record.parse(self._compare_set(store, self._key(name), "", offer), self.attempt)
-        if record.state is State.CLAIMED and record.number != UPLOADING:
-            warm_nodes.request_upload(store, self._own_node.token, name)
+        if record.state is State.CLAIMED and not record.is_copying:
+            warm_nodes.request_upload(store, self._own_node.server, name)
 
     def _request(self, store: StoreConnection, name: str, text: str, offer: Record) -> None:
         # The nonce tells apart the ranks that ask at once, so that only one of them posts the request.
-        key, claim = self._key(name), str(replace(offer, state=State.CLAIMED, number=UPLOADING, note=_nonce()))
+        key, claim = self._key(name), str(replace(offer, state=State.CLAIMED, is_copying=True, nonce=_nonce()))
         is_first = self._compare_set(store, key, text, claim) == claim
-        if is_first and not warm_nodes.request_upload(store, offer.token, name):
+        if is_first and not warm_nodes.request_upload(store, offer.server, name):
             store.compare_set(key, claim, _RELEASED)
 
     def _compare_set(self, store: StoreConnection, key: str, old: str, new: str) -> str:
@@ -286,7 +289,9 @@ class Claims:
         return current
 
     def _count(self, store: StoreConnection, name: str, amount: int) -> int:
-        if (value := store.add(key := f"{self._key(name)}/helpers", amount)) == amount != 0:
+        key = f"{self._key(name)}/count-{self.attempt}"
+        value = store.add(key, amount)
+        if value == amount != 0:
             self._budget.add_counter(store, key)
         return value
 
@@ -304,11 +309,12 @@ class Claims:
         if record == ours:
             self._budget.add_payload(store, key, ours, self._own_node)
         else:
-            blobs.remove(store, ours.token, ours.number, ours.note)
+            blobs.remove(store, ours.sha256, ours.size, ours.nonce)
         return record
 
-    def _claim(self, name: str, text: str, number: int = 0) -> Lease | None:
-        record = Record(State.CLAIMED, self._rank, self.attempt, uuid.uuid4().hex, number, processes.own_id())
+    def _claim(self, name: str, text: str, *, is_copying: bool = False) -> Lease | None:
+        record = Record(State.CLAIMED, self._rank, self.attempt, nonce=_nonce(), is_copying=is_copying)
+        record = replace(record, process=processes.own_id())
         self._note_claim(name)
         try:
             current = self.client.call(self._compare_set, self._key(name), text, str(record))
@@ -316,6 +322,9 @@ class Claims:
             self.release(Lease(name, record))
             raise
         return Lease(name, record, renewed_at=time.monotonic()) if current == str(record) else None
+
+    def _failure(self, error: str) -> Record:
+        return Record(State.FAILED, self._rank, self.attempt, error=error)
 
     def _update_lease(self, lease: Lease, record: Record) -> None:
         self.client.submit(StoreConnection.compare_set, self._key(lease.name), str(lease.record), str(record))
@@ -331,4 +340,4 @@ class Claims:
 
 
 def _nonce() -> str:
-    return uuid.uuid4().hex[:8]
+    return uuid.uuid4().hex[:16]

@@ -12,11 +12,12 @@ from ..report import Figures, Report
 from ..settings import DEFAULT_WAIT_S, Settings
 from ..utils import resources
 from ..utils.faults import Faults
+from ..utils.files import write_atomic
+from ..worker_env import WorkerEnv
 from .claims import Claims
 from .session import Session, open_client
 from .wait_policy import GRACE, GraceState, WaitPolicy
 from .worker_claims import WorkerClaims
-from .worker_env import WorkerEnv
 
 _grace = GraceState()  # Kept across activations, so that a rank does not wait `leader_grace_s` again.
 
@@ -79,7 +80,7 @@ class Membership:
     def compile_threads(self) -> int:
         return self.share_of_cpus() if self._settings.share_work else resources.compile_slots()
 
-    def join(self) -> None:
+    def join(self, *, has_met_peers: bool = False) -> None:
         """Join the store that there is now, if any. Calling this again changes nothing while that stays the same."""
         with self._faults.guard("joining the job's store", "ranks share kernels only within their node"):
             rank_info = process_group.default_store_info() or launcher.agent_store()
@@ -93,10 +94,15 @@ class Membership:
                     "and barriers do not wait. Use an env:// or tcp:// init_method.",
                 )
             self._update_wait_timeout()
-            if rank_info and rank_info.world_size > 1 and not (self.session and self.session.rank_info == rank_info):
+            if rank_info and rank_info.world_size > 1 and not self._is_joined(rank_info, has_met_peers):
                 self.disconnect()
                 self._connect(rank_info)
-                self._write_session_for_workers()
+                self.write_session_for_workers()
+
+    def _is_joined(self, rank_info: RankInfo, has_met_peers: bool) -> bool:
+        if not self.session or self.session.rank_info != rank_info:
+            return False
+        return not (has_met_peers and self.client()) or self.session.is_of_current_attempt()
 
     def _update_wait_timeout(self) -> None:
         """Follow the shortest collective timeout, which a new group can lower at any time."""
@@ -104,7 +110,7 @@ class Membership:
         wait_timeout_s = self._settings.wait_timeout_s or min(DEFAULT_WAIT_S, shortest / 2)
         if wait_timeout_s != self._wait_timeout_s:
             self._wait_timeout_s = wait_timeout_s
-            self._write_session_for_workers()
+            self.write_session_for_workers()
 
     def post_figures(self, figures: Figures) -> None:
         if self.session:
@@ -129,7 +135,7 @@ class Membership:
     def disconnect(self) -> None:
         if session := self.session:
             self.session = None
-            self._write_session_for_workers()
+            self.write_session_for_workers()
             _grace.move_to(None)
             if self._worker_claims:
                 self._worker_claims.close()
@@ -156,7 +162,8 @@ class Membership:
             self._worker_claims = WorkerClaims(worker_env.run_dir, self.session.claims)
         self._listener.on_connect(self.session)
 
-    def _write_session_for_workers(self) -> None:
+    def write_session_for_workers(self) -> None:
         with self._faults.guard("telling workers of the store", "they share kernels only within their node"):
             if self._worker_env:
-                self._worker_env.write_session(self.session.session_info() if self.session else None)
+                text = str(self.session.session_info()) if self.session else ""
+                write_atomic(self._worker_env.session_file, text.encode())

@@ -9,11 +9,9 @@
 Only the budget ends DONE, by turning it into OFFERED or deleting it.
 """
 
+import dataclasses
 import json
-from dataclasses import astuple, dataclass
 from enum import Enum
-
-UPLOADING = -1  # As the `number` of a claim: the entry is being fetched or uploaded, not built.
 
 
 class State(str, Enum):
@@ -26,26 +24,33 @@ class State(str, Enum):
     DONE = "done"
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Record:
-    """An entry's value in the store. It is stored as a JSON list, so the order of the fields must not change."""
+    """An entry's value in the store: a JSON object of the fields that are not at their default."""
 
     state: State = State.OPEN
     rank: int = -1
     attempt: int = -1
-    token: str = ""  # CLAIMED: the lease. OFFERED, and CLAIMED by request: the upload server. DONE: the payload's hash.
-    number: int = 0  # CLAIMED: a count of progress, or UPLOADING. DONE: the payload's size.
-    note: str = ""  # FAILED: the error. A lease: its process. Otherwise a nonce, by which a writer knows its change.
+    server: str = ""  # The upload server of the node that offers it.
+    nonce: str = ""  # By this a writer knows its own change from an equal one.
+    process: str = ""  # That holds the claim.
+    progress: int = 0  # How often the claim has been renewed.
+    is_copying: bool = False  # The claim is for an upload or a read of the archive, and not for a build.
+    error: str = ""
+    sha256: str = ""  # Of the payload's head.
+    size: int = 0
 
     def __str__(self) -> str:
-        return json.dumps(astuple(self))
+        return json.dumps({name: value for name, value in vars(self).items() if value != _DEFAULTS[name]})
 
     @classmethod
     def parse(cls, text: str, attempt: int) -> "Record":
         """What a value means to a rank of `attempt`. Anything unreadable is OPEN."""
         try:
-            state, rank, made_in, token, number, note = json.loads(text)
-            record = cls(State(state), int(rank), int(made_in), str(token), int(number), str(note))
-        except (ValueError, TypeError, OverflowError):
+            record = cls(**{name: type(_DEFAULTS[name])(value) for name, value in json.loads(text).items()})
+        except (ValueError, TypeError, KeyError, AttributeError, OverflowError):
             return cls()
         return record if record.state is State.DONE or record.attempt >= attempt else cls()
+
+
+_DEFAULTS = vars(Record())

@@ -9,7 +9,10 @@ from typing import Any
 
 from ..distributed.attempt import current_attempt
 from ..distributed.blobs import CHUNK_BYTES
-from ..distributed.store import RankInfo, StoreClient, StoreConnection, polls
+from ..distributed.store import RankInfo, StoreClient, StoreConnection
+from ..utils.polls import polls
+from ..utils.signals import suppress
+from ..worker_env import WorkerEnv
 from . import worker_claims
 from .claims import DEFAULT_STORE_BYTES, Claims
 from .records import Record
@@ -31,13 +34,14 @@ class SessionInfo:
     wait_timeout_s: float
 
     def __str__(self) -> str:
-        fields = asdict(self)  # In the file, `rank_info` has the key "seat".
-        return json.dumps({"seat": fields.pop("rank_info")} | fields)
+        return json.dumps(asdict(self))
 
     @classmethod
-    def parse(cls, text: str) -> "SessionInfo":
-        fields = json.loads(text)
-        return cls(RankInfo(**fields.pop("seat")), **fields)
+    def of_parent(cls, worker_env: WorkerEnv) -> "SessionInfo | None":
+        with suppress(OSError, ValueError):
+            fields = json.loads(worker_env.session_file.read_text())
+            return cls(RankInfo(**fields.pop("rank_info")), **fields)
+        return None
 
     def connect(self, stack: str, grace_s: float, store_bytes: int, run_dir: Path | None = None) -> Claims:
         """`run_dir` is the rank's folder, where it and its workers share a `GraceState` and list their claims."""
@@ -85,18 +89,13 @@ class Session:
 
     def serve_node(self, newest: Callable[[int], Sequence[str]], read: Callable[[str], bytes | None]) -> None:
         """If this rank was its node's first, list the node's entries and upload them on request."""
-        offer = self._upload_server.offer
-        if not self.is_local_leader:
-            return
+        if self.is_local_leader:
+            self._upload_server.open(lambda name: self.claims.answer_request(name, read))
+            self.client.call(self.claims.listings.post, self._upload_server.offer, newest(MAX_NAMES))
 
-        def serve(name: str) -> None:
-            if data := read(name):
-                self.claims.publish(name, data)
-            else:
-                self.claims.decline(name, offer)
-
-        self._upload_server.open(serve)
-        self.client.call(self.claims.listings.post, offer, newest(MAX_NAMES))
+    def is_of_current_attempt(self) -> bool:
+        """A rank that never joined the last attempt cannot tell that it has ended, until a peer opens the next."""
+        return self.client.call(current_attempt, self.rank_info) == self._attempt
 
     def session_info(self) -> SessionInfo:
         return SessionInfo(self.rank_info, self._attempt, self._node, self._wait_policy.timeout_s())

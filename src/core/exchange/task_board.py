@@ -7,6 +7,7 @@ posted it compiles whatever is left. A slot holds an entry that is named after t
 """
 
 import json
+import math
 from collections.abc import Sequence
 
 from ..cache import entry as entry_format
@@ -15,6 +16,7 @@ from ..distributed.store import StoreClient, StoreConnection
 from ..errors import DamagedEntryError
 from ..utils import resources
 
+MAX_HELPERS = 64
 _FILE = "batch.json"
 _MAX_SLOTS = 256
 _MAX_BACKLOG = 64  # A rank that has not looked for a while reads only this many of the newest batches.
@@ -32,6 +34,8 @@ class TaskBoard:
         self._seen = 0
         self._reads: dict[int, int] = {}  # By number, for the batches that have not been read yet.
         self._is_taking = False
+        # In a large job a few ranks read the board, and the others keep to their own batches.
+        self.is_helper = client.rank % math.ceil(client.world_size / MAX_HELPERS) == 0
         self._takers = f"{prefix}/takers/{resources.cpu_pool_id()}"
 
     def post(self, name: str, priority: int, tasks: Sequence[str]) -> None:

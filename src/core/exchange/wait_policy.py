@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..distributed.store import polls
 from ..utils.files import write_atomic
 from ..utils.log import log
+from ..utils.polls import polls
 from ..utils.signals import suppress
 
 GRACE = "grace"  # The file's name, in the folder of a rank's run.

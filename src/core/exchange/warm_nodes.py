@@ -4,12 +4,12 @@ import collections
 import hashlib
 import itertools
 import random
-import threading
 import uuid
 from collections.abc import Callable, Collection, Sequence
 
 from ..distributed.store import StoreClient, StoreConnection
 from ..errors import StoreLostError
+from ..utils import threads
 from ..utils.signals import suppress
 from .records import Record, State
 
@@ -44,7 +44,7 @@ class NodeListings:
             offer = Record.parse(head.decode(errors="replace"), attempt=0)
             self._known.append((offer, {hashes[at : at + 8] for at in range(0, len(hashes), 8)}))
         for offer, listed in self._known:
-            if _short_hash(name) in listed and offer.rank not in excluded and offer.token not in excluded:
+            if _short_hash(name) in listed and offer.rank not in excluded and offer.server not in excluded:
                 return offer
         return None
 
@@ -56,32 +56,31 @@ def request_upload(store: StoreConnection, server_id: str, name: str) -> bool:
 
 
 class UploadServer:
-    """The thread that uploads a node's entries on request. It blocks on its own connection, so idling costs nothing."""
+    """Uploads a node's entries on request. It blocks on its own connection, so idling costs nothing."""
 
     def __init__(self, client: StoreClient, attempt: int) -> None:
         self.offer = Record(State.OFFERED, client.rank, attempt, uuid.uuid4().hex)
         self._client = client
-        self._thread: threading.Thread | None = None
+        self._task: threads.Task | None = None
 
     def open(self, serve: Callable[[str], None]) -> None:
-        self._thread = threading.Thread(target=self._serve, args=(serve,), name="compile-once-upload", daemon=True)
-        self._thread.start()
+        self._task = threads.run("upload", lambda: self._serve(serve))
 
     def close(self) -> None:
         """Answer what has been asked so far, and turn later requests away."""
-        if self._thread is None:
+        if self._task is None:
             return
         with suppress(StoreLostError):
-            self._client.set(f"mail/{self.offer.token}/closed", "1")
-            self._client.call(_post, self.offer.token, _STOP)
-        self._thread.join(0.1 if self._client.lost else self._client.timeout_s)
+            self._client.set(f"mail/{self.offer.server}/closed", "1")
+            self._client.call(_post, self.offer.server, _STOP)
+        self._task.wait(0.1 if self._client.lost else self._client.timeout_s)
 
     def _serve(self, serve: Callable[[str], None]) -> None:
         # If the store goes, the rank's own client finds that out and reports it.
         with suppress(RuntimeError, OSError):
             store = StoreConnection(self._client.rank_info, self._client.timeout_s)
             number = 1
-            while (name := store.await_value(key := f"mail/{self.offer.token}/{number}")) != _STOP:
+            while (name := store.await_value(key := f"mail/{self.offer.server}/{number}")) != _STOP:
                 store.delete(key)
                 serve(name.decode(errors="replace"))
                 number += 1

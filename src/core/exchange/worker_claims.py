@@ -1,11 +1,10 @@
 """Releases the claims of a rank's worker processes that have ended, since ranks on other hosts cannot see that."""
 
 import collections
-import threading
 from pathlib import Path
 
 from ..errors import StoreLostError
-from ..utils import processes
+from ..utils import processes, threads
 from ..utils.files import LineFollower, append_line
 from ..utils.signals import suppress
 from .claims import Claims
@@ -22,25 +21,21 @@ def note(run_dir: Path, name: str) -> None:
 
 
 class WorkerClaims:
-    """A thread of the rank that reads its workers' journal of claims. It asks the store only when one has ended."""
+    """Reads the workers' journal of claims, in the rank. It asks the store only when one has ended."""
 
     def __init__(self, run_dir: Path, claims: Claims) -> None:
         self._journal, self._claims = LineFollower(run_dir / _JOURNAL), claims
         self._names: dict[str, collections.deque[str]] = {}
-        self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="compile-once-worker-claims", daemon=True)
-        self._thread.start()
+        self._task = threads.every(_CHECK_S, "worker-claims", self._check)
 
     def close(self) -> None:
-        self._stop.set()
-        self._thread.join(_CHECK_S)
+        self._task.cancel(wait_s=_CHECK_S)
 
-    def _watch(self) -> None:
-        with suppress(StoreLostError):
-            while not self._stop.wait(_CHECK_S):
-                for line in self._journal.read_new():
-                    worker, _, name = line.decode(errors="replace").partition(" ")
-                    self._names.setdefault(worker, collections.deque(maxlen=_MAX_CLAIMS_PER_WORKER)).append(name)
-                for worker in list(filter(processes.has_ended, self._names)):
-                    for name in self._names.pop(worker):
-                        self._claims.release_if_orphaned(name)
+    def _check(self) -> None:
+        for line in self._journal.read_new():
+            worker, _, name = line.decode(errors="replace").partition(" ")
+            self._names.setdefault(worker, collections.deque(maxlen=_MAX_CLAIMS_PER_WORKER)).append(name)
+        for worker in list(filter(processes.has_ended, self._names)):
+            for name in self._names.pop(worker):
+                with suppress(StoreLostError):
+                    self._claims.release_if_orphaned(name)

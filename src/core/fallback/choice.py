@@ -74,8 +74,8 @@ class _Choice:
             state = save()
         with self._guard():
             if vote:
-                vote.cast(None)
-                result = vote.wait(self._names[0], voter.timeout_s, self._absent_timeout_s)
+                vote.cast()
+                result = vote.wait(f"try {self._names[0]}", voter.timeout_s, self._absent_timeout_s)
         _raise_if_fatal(result, "before the first probe")
         if result.missing:
             self._absent_timeout_s = min(self._absent_timeout_s, ABSENT_TIMEOUT_S)
@@ -118,7 +118,7 @@ class _Choice:
         with self._guard():
             if vote:
                 vote.cast(describe(error) if error else None)
-                result = vote.wait(name, voter.timeout_s, self._absent_timeout_s)
+                result = vote.wait(f"try {name}", voter.timeout_s, self._absent_timeout_s)
                 self._is_agreed = True
                 if result.missing:
                     self._go_on_without(name, result.missing)

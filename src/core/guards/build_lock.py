@@ -9,12 +9,12 @@ import fcntl
 import os
 import re
 import signal
-import threading
 from pathlib import Path
 
 import psutil
 
 from ..cache.placement import file_system
+from ..utils import threads
 from ..utils.signals import suppress
 
 NAME = "lock"
@@ -38,8 +38,7 @@ class BuildLock:
     def __init__(self, folder: Path) -> None:
         self.path = folder / NAME
         self._descriptor: int | None = None
-        self._released = threading.Event()
-        self._toucher = threading.Thread(target=self._touch, name="compile-once-build-lock", daemon=True)
+        self._toucher: threads.Task | None = None
 
     @property
     def is_held(self) -> bool:
@@ -70,8 +69,8 @@ class BuildLock:
     def release(self) -> None:
         if (descriptor := self._descriptor) is None:
             return
-        self._released.set()
-        self._toucher.join()
+        if self._toucher:
+            self._toucher.cancel(wait_s=None)
         self._descriptor = None
         try:
             # It is removed before it is closed, or it would look like a dead builder's.
@@ -83,7 +82,7 @@ class BuildLock:
 
     def _hold(self, descriptor: int) -> None:
         self._descriptor = descriptor
-        self._toucher.start()
+        self._toucher = threads.every(TOUCH_S, "build-lock", self._touch)
         with suppress(OSError):  # Without the signature it still works as torch's own lock does.
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             os.ftruncate(descriptor, 0)
@@ -91,9 +90,8 @@ class BuildLock:
 
     def _touch(self) -> None:
         """One source can take many minutes to compile, with no other sign of life for a waiter on another node."""
-        while not self._released.wait(TOUCH_S):
-            with suppress(OSError):
-                os.utime(self.path)
+        with suppress(OSError):
+            os.utime(self.path)
 
     def _inspect(self, descriptor: int) -> BuilderState:
         try:

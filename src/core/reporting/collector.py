@@ -4,12 +4,12 @@ from dataclasses import asdict
 from pathlib import Path
 
 from ..exchange.session import Session
+from ..recorder.stats import Event, Stats
 from ..report import Report
 from ..utils.faults import Faults
 from ..utils.log import describe
 from ..utils.signals import raise_if_from_signal
 from .report_file import SavedReport
-from .stats import Event, Stats
 
 MAX_RANKS_IN_FULL = 128  # Higher ranks post only their builds, to limit the traffic through the store.
 

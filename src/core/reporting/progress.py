@@ -1,13 +1,13 @@
 """Shows that a long compile is moving: a bar on a terminal, and a line now and then in a log."""
 
 import sys
-import threading
 import time
 from typing import Any
 
+from ..recorder.stats import Stats
+from ..utils import threads
 from ..utils.log import log
 from ..utils.text import plural
-from .stats import Stats
 
 TICK_S = 0.5
 QUIET_S = 5.0
@@ -16,41 +16,41 @@ _STALE_S = 600.0  # A worker that is killed in a compile never says that it has 
 
 
 class Progress:
-    """A thread that shows the counters. The rank's own thread may be blocked on Inductor's workers."""
+    """Shows the counters from another thread. The rank's own may be blocked on Inductor's workers."""
 
     def __init__(self, stats: Stats) -> None:
         self._stats = stats
-        self._stop = threading.Event()
         self._bar: Any = None
-        self._thread = threading.Thread(target=self._watch, name="compile-once-progress", daemon=True)
-        self._thread.start()
+        self._counts: dict[str, float] = {}
+        self._started_at: float | None = None
+        self._active_at = self._changed_at = self._next_line_at = 0.0
+        self._task = threads.every(TICK_S, "progress", self._tick)
 
     def close(self) -> None:
-        self._stop.set()
-        self._thread.join(2 * TICK_S)
+        self._task.cancel(wait_s=2 * TICK_S)
+        if self._task.has_ended:
+            self._erase()
 
-    def _watch(self) -> None:
-        before: dict[str, float] = {}
-        started = None
-        active_at = changed_at = next_line = 0.0
-        while not self._stop.wait(TICK_S):
-            now, counts = time.monotonic(), self._stats.counts()
-            changed_at = now if counts != before else changed_at
-            is_busy = counts.get("busy", 0) > 0 and now - changed_at < _STALE_S
-            if is_busy or _seconds(counts) > _seconds(before) + TICK_S / 10:
-                active_at = now
-                if started is None:
-                    started, next_line = now, now + QUIET_S
-                if now - started >= QUIET_S and sys.stderr.isatty():
-                    self._draw(counts)
-                elif now >= next_line:
-                    next_line = now + LINE_EVERY_S
-                    log.info("compiling for %.0f s: %s", now - started, _status(counts))
-            elif now - active_at > QUIET_S:
-                started = None
-                self._erase()
-            before = counts
-        self._erase()
+    def _tick(self) -> None:
+        now, before, counts = time.monotonic(), self._counts, self._stats.counts()
+        if counts != before:
+            self._counts, self._changed_at = counts, now
+        is_busy = counts.get("busy", 0) > 0 and now - self._changed_at < _STALE_S
+        if is_busy or _seconds(counts) > _seconds(before) + TICK_S / 10:
+            self._active_at = now
+            self._show(now, counts)
+        elif now - self._active_at > QUIET_S:
+            self._started_at = None
+            self._erase()
+
+    def _show(self, now: float, counts: dict[str, float]) -> None:
+        if self._started_at is None:
+            self._started_at, self._next_line_at = now, now + QUIET_S
+        if now - self._started_at >= QUIET_S and sys.stderr.isatty():
+            self._draw(counts)
+        elif now >= self._next_line_at:
+            self._next_line_at = now + LINE_EVERY_S
+            log.info("compiling for %.0f s: %s", now - self._started_at, _status(counts))
 
     def _draw(self, counts: dict[str, float]) -> None:
         if self._bar is None:

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..exchange.membership import Membership
+from ..recorder.stats import Stats
 from ..report import Figures, Report
 from ..settings import Settings
 from ..utils.faults import Faults
 from ..utils.log import log
 from .collector import EventCollector
-from .stats import Stats
 
 _PEERS_S = 2.0  # The other ranks settle at about the time that rank 0 does, and post within this.
 _ASK_EVERY_S = 30.0

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import CompileOnceError
+from ..recorder.stats import Event
 from ..report import COUNTS, START_PARTS, Figures, Report
 from ..utils.files import write_users_file
 from ..utils.log import describe
-from .stats import Event
 
 FORMAT = 1
 _MAX_FIGURE = 1e12

@@ -29,10 +29,11 @@ class Faults:
         self._warned: set[object] = set()
 
     @contextlib.contextmanager
-    def guard(self, action: str, fallback: str, *, report_loss: bool = True) -> Iterator[None]:
+    def guard(self, action: str, fallback: str, *, report_loss: bool = True, can_raise: bool = True) -> Iterator[None]:
         """Turn a failure in the block into one warning, "<action> failed; <fallback>", and go on after the block.
 
-        A lost store is a peer's failure and not ours, so even a strict job outlives it.
+        A lost store is a peer's failure and not ours, so even a strict job outlives it. On a thread of ours
+        nothing could catch an error, and `can_raise` is false.
         """
         try:
             yield
@@ -43,7 +44,7 @@ class Faults:
             if hasattr(error, _USER_ERROR) or is_from_signal(error):
                 raise
             message = f"{action} failed ({describe(error)})"
-            if not self.strict:
+            if not (self.strict and can_raise):
                 origin = traceback.extract_tb(error.__traceback__)[-1]
                 topic = origin.filename, origin.lineno
                 self.warn_once(topic, f"{message}; {fallback}. Set strict=True for the traceback.")

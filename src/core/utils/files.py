@@ -103,7 +103,11 @@ class LineFollower:
         self._path, self._offset = path, 0
 
     def read_new(self) -> Iterator[bytes]:
+        if not os.path.exists(self._path):  # It may have been deleted, and will then begin afresh.
+            self._offset = 0
         with suppress(OSError), self._path.open("rb") as file:
+            if os.fstat(file.fileno()).st_size < self._offset:
+                self._offset = 0
             file.seek(self._offset)
             while (line := file.readline()).endswith(b"\n"):
                 self._offset += len(line)

@@ -8,7 +8,7 @@ import re
 from urllib.parse import unquote
 
 from ..errors import CompileOnceError
-from .log import describe
+from .log import describe, printable
 
 MASK = "***"
 _LOGIN_NAME = re.compile(r"[a-z_][a-z0-9_.-]{0,15}:(?!@|x-oauth-basic@)")  # Before those two stands a token.
@@ -38,7 +38,10 @@ def describe_failure(error: BaseException, location: str) -> str:
     message = str(error).lower()
     if not isinstance(error, CompileOnceError) and any(word.lower() in message for word in words):
         return f"{type(error).__name__}, whose message may quote the URL's credentials"
-    return without_passwords(describe(error))
+    # s3fs raises one PermissionError for AccessDenied, ExpiredToken and others. S3's own code is on its cause.
+    response = getattr(error.__cause__, "response", None)
+    code = response.get("Error", {}).get("Code") if isinstance(response, dict) else None
+    return without_passwords(describe(error)) + (f" [{printable(str(code), 40)}]" if code else "")
 
 
 def _secret_spans(location: str) -> list[tuple[int, int]]:

@@ -2,6 +2,10 @@
 
 import os
 import random
+import re
+import sys
+import threading
+import time
 
 import pytest
 from torch.distributed import TCPStore
@@ -12,7 +16,7 @@ from compile_once.core.cache.checksums import Checksums
 from compile_once.core.cache.node_cache import Entry, NodeCache
 from compile_once.core.cache.usage import Usage, estimated_size
 from compile_once.core.distributed.store import RankInfo, StoreClient
-from compile_once.core.shared_cache import EntryKey, EntryKind
+from compile_once.core.entries import EntryKey, EntryKind
 from rig import kernels
 from rig.exchange import Member
 
@@ -35,6 +39,31 @@ def test_a_job_evicts_the_least_recently_used_entries(cluster):
     cluster.run(launching(4, cache_limit_gb=limit_gb))
     assert len(cluster.entries()) == 3 and estimated_size(home) < limit_gb * 1e9
     assert not cluster.run(launching(0, 3, 4)).compiles
+
+
+def test_short_jobs_shrink_a_cache_that_takes_longer_to_list_and_the_training_thread_reads_none_of_it(cluster):
+    cluster.run(launching(0))
+    root = cluster.entries()[0].parent
+    for number in range(2000):
+        (root / f"old{number}").mkdir()
+    (root.parent / ".usage").write_text("4096\n" * 2000)
+
+    def scenario(rank):
+        def slow_disk(event, arguments):
+            if event in ("os.listdir", "open") and re.search(r"/old\d|/\.usage", str(arguments[0])):
+                readers.add(threading.current_thread().name)
+                time.sleep(0.01)
+
+        readers, left = set(), []
+        sys.addaudithook(slow_disk)
+        for _ in range(3):
+            with compile_once.activate(cache_limit_gb=0.004) as job, job.barrier("train"):
+                pass
+            left.append(len(os.listdir(root)))
+        return left, readers
+
+    left, readers = cluster.run(scenario)[0]
+    assert 2000 > left[0] > left[1] > left[2] > 1000 and "MainThread" not in readers
 
 
 def test_what_a_live_job_uses_is_never_evicted_and_a_killed_jobs_is(cluster):
@@ -95,7 +124,7 @@ class TestTheStore:
         return sum(len(self.server.compare_set(key, "?", "?")) for key in self.server.list_keys())
 
     def build(self, member, name, size):
-        outcome = member.cache.get_or_claim(EntryKey(name, name, EntryKind.KERNEL))
+        outcome = member.get_or_claim(EntryKey(name, name, EntryKind.KERNEL))
         return outcome if isinstance(outcome, Entry) else outcome.publish({"file": random.Random(name).randbytes(size)})
 
     def test_a_payload_that_was_let_go_is_served_again_by_its_node(self, members):
@@ -103,7 +132,7 @@ class TestTheStore:
             self.build(members[0], str(number), 100_000)
             assert self.held() < 1_000_000
         assert all(len(self.build(members[1], str(number), 0).files["file"]) == 100_000 for number in range(20))
-        counts = members[1].cache.stats.counts()
+        counts = members[1].stats.counts()
         assert counts["received"] == 20 and not counts.get("damaged") and self.held() < 1_000_000
 
     def test_ranks_that_meet_ever_new_keys_neither_wait_nor_fill_the_store(self, members):
@@ -119,4 +148,4 @@ class TestTheStore:
     def test_an_entry_too_large_for_it_is_built_by_each_rank_at_once(self, members):
         for member in members:
             self.build(member, "large", 600_000)
-        assert [member.cache.stats.counts()["compiled"] for member in members] == [1, 1] and self.held() < 10_000
+        assert [member.stats.counts()["compiled"] for member in members] == [1, 1] and self.held() < 10_000

@@ -2,15 +2,16 @@
 
 import os
 import signal
-import threading
 import time
 
 import pytest
 import torch
 import triton
+import wrapt
 
 import compile_once
 from compile_once.core.distributed import blobs
+from compile_once.core.distributed.store import StoreConnection
 from compile_once.core.errors import StoreLostError
 from compile_once.core.exchange.claims import Claims
 from compile_once.core.exchange.records import Record, State
@@ -109,10 +110,10 @@ def test_a_candidate_that_is_released_without_an_error_is_taken_again(cluster):
                 rank.before_each_compile(give_up)
             else:
                 rank.wait_for("claimed")
-                pool, as_compiled = job._activation.context.pool, benchmark._ready_candidates
+                pool, as_compiled = job._activation.context.queue, benchmark._ready_candidates
 
                 def after_our_pool(*args, **kwargs):
-                    pool.wait_until_idle(60, lambda: None)
+                    pool.wait_until_idle()
                     rank.signal("passed over")
                     return as_compiled(*args, **kwargs)
 
@@ -169,10 +170,54 @@ def test_a_publication_ends_if_its_record_is_deleted_during_the_upload(client, m
     claims = Claims(client, stack="s", own_node=node, wait_policy=WaitPolicy(0, lambda: 60))
     upload = blobs.upload
     forget = lambda: client.call(lambda store: store.delete("entry/s/kernel"))
-    monkeypatch.setattr(blobs, "upload", lambda *args: (upload(*args), forget()))
+    monkeypatch.setattr(blobs, "upload", lambda *args, **more: (upload(*args, **more), forget()))
     assert claims.try_acquire("kernel")
-    assert claims.download(claims.publish("kernel", b"binary")) == b"binary"
+    assert claims.publish("kernel", b"binary") is None
     assert claims.download(claims.find("kernel", "a kernel")) == b"binary"
+
+
+@pytest.mark.any_stack
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_an_upload_that_outlasts_the_deadline_keeps_its_claim(cluster, is_warm):
+    def scenario(rank):
+        def slowly(original, _, args, kwargs):
+            time.sleep(0.2 * (args[0].startswith("blob/")))
+            return original(*args, **kwargs)
+
+        blobs.CHUNK_BYTES = blobs._BYTES_PER_CALL = 200
+        wrapt.wrap_function_wrapper(StoreConnection, "set", slowly)
+        with compile_once.activate(wait_timeout_s=2, leader_grace_s=0):
+            rank.init_group()
+            rank.before_each_compile(lambda: rank.signal("claimed"))
+            rank.meet("joined")
+            if rank.index and not is_warm:
+                rank.wait_for("claimed")
+            if rank.index or not is_warm:
+                kernels.launch(0)
+            rank.meet("done")
+
+    def alone(rank):
+        with compile_once.activate():
+            kernels.launch(0)
+
+    if is_warm:
+        cluster.run(alone)
+    outcome = cluster.run(scenario, ranks=2, nodes=2)
+    assert len(outcome.compiles) == (not is_warm) and not outcome.warnings
+
+
+def test_a_reference_to_tritons_compile_from_before_the_activation_still_compiles_once(cluster):
+    def scenario(rank):
+        kernels.launch(0)  # The kernel keeps the function that it called.
+        for tag in (1, 2):
+            with compile_once.activate(**NO_DEADLINE):
+                if tag == 1:
+                    rank.init_group()
+                rank.meet(f"joined {tag}")
+                kernels.launch(tag)
+                rank.meet(f"done {tag}")
+
+    assert len(cluster.run(scenario, ranks=2, nodes=2).compiles) == 2 + 2
 
 
 @pytest.mark.any_stack
@@ -182,9 +227,7 @@ def test_no_loop_on_the_store_outlives_close(client):
             store.add("count", 1)
             time.sleep(0.001)
 
-    before = set(threading.enumerate())
     reply = client.submit(for_ever)
     client.close()
     assert reply.wait(60) and isinstance(reply.error, StoreLostError)
-    client._thread.join(60)
-    assert client._thread in before - set(threading.enumerate())
+    assert client._task.wait(60)

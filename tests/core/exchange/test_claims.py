@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -13,12 +14,14 @@ from torch.distributed import TCPStore
 
 from compile_once.core.distributed import blobs, compare_set
 from compile_once.core.distributed.store import PROTOCOL, RankInfo, StoreClient
+from compile_once.core.entries import Peers
 from compile_once.core.errors import DamagedEntryError
 from compile_once.core.exchange.claims import Claims, Lease
 from compile_once.core.exchange.records import Record, State
 from compile_once.core.exchange.session import SessionInfo
 from compile_once.core.exchange.wait_policy import GRACE, GraceState, WaitPolicy
-from compile_once.core.utils.files import digest_of
+from compile_once.core.recorder.stats import Stats
+from compile_once.core.utils.faults import Faults
 
 RANKS = 4
 MOVES = ("claim", "renew", "release", "publish", "restart")
@@ -34,9 +37,19 @@ def clients():
         client.close()
 
 
+def published(claims, name, data):
+    earlier = claims.publish(name, data)
+    return claims.download(earlier) if earlier else data
+
+
 def claims_on(client, attempt=0, timeout_s=60.0):
     node = Record(State.OFFERED, client.rank, attempt, f"node{client.rank}")
     return Claims(client, stack="s", own_node=node, wait_policy=WaitPolicy(0, lambda: timeout_s))
+
+
+def peers_on(client):
+    member = SimpleNamespace(claims=lambda: claims_on(client), wait_timeout_s=lambda: 60)
+    return Peers(member, Stats(), Faults(strict=True))
 
 
 @given(st.lists(st.tuples(st.integers(0, RANKS - 1), st.sampled_from(MOVES))))
@@ -55,7 +68,7 @@ def test_one_lease_at_a_time_and_the_first_publication_stands(clients, moves):
             claims.release(leases.pop(rank))
         elif move == "publish":
             first = first or f"from {rank}".encode()
-            assert claims.download(claims.publish(name, f"from {rank}".encode())) == first
+            assert published(claims, name, f"from {rank}".encode()) == first
         elif move == "restart":
             attempt, leases = attempt + 1, {}
         clients[rank].call(lambda _: None)
@@ -79,7 +92,7 @@ def test_whatever_owners_do_every_wait_ends_and_all_get_the_same_bytes(clients, 
                     claims.release(outcome, "an error" if conduct[rank] == "fails" else None)
                 return None
             builders.append(rank)
-            outcome = claims.publish(name, bytes([rank]))
+            return published(claims, name, bytes([rank]))
         return claims.download(outcome)
 
     with ThreadPoolExecutor(RANKS) as pool:
@@ -89,7 +102,7 @@ def test_whatever_owners_do_every_wait_ends_and_all_get_the_same_bytes(clients, 
     assert len(builders) <= 1 or {"fails", "dies"} & set(conduct)
 
 
-@given(st.text() | st.from_regex(r'\["(done|claimed|x)", .{0,30}\]'))
+@given(st.text() | st.from_regex(r'\{"state": "(done|claimed|x)", "(rank|size|x)": .{0,30}\}'))
 def test_any_value_in_the_store_can_be_read(text):
     assert isinstance(Record.parse(text, attempt=0).state, State)
 
@@ -97,21 +110,22 @@ def test_any_value_in_the_store_can_be_read(text):
 @pytest.mark.parametrize("size", [1, 59_999, 60_000, 60_001, 65_536, 9 << 20])
 def test_payloads_of_awkward_sizes_arrive(clients, size):
     data = (bytes(range(251)) * (size // 251 + 1))[:size]
-    blobs.upload(clients[0], data)
-    assert blobs.download(clients[1], digest_of(data), size) == data
+    blobs.upload(clients[0], data, blobs.digest_of_head(data))
+    assert blobs.download(clients[1], blobs.digest_of_head(data), size) == data
 
 
 def test_a_last_chunk_that_looks_like_a_missing_one_arrives(clients):
-    blobs.upload(clients[0], data := bytes(blobs.CHUNK_BYTES) + clients[0].call(lambda store: store.read("missing")))
-    assert blobs.download(clients[1], digest_of(data), len(data)) == data
+    data = bytes(blobs.CHUNK_BYTES) + clients[0].call(lambda store: store.read("missing"))
+    blobs.upload(clients[0], data, blobs.digest_of_head(data))
+    assert blobs.download(clients[1], blobs.digest_of_head(data), len(data)) == data
 
 
 def test_a_payload_that_is_damaged_or_too_large_is_refused(clients):
-    blobs.upload(clients[0], b"kernel")
-    clients[0].call(lambda store: store.set(f"blob/{digest_of(b'kernel')}/0", b"kernal"))
+    blobs.upload(clients[0], b"kernel", blobs.digest_of_head(b"kernel"))
+    clients[0].call(lambda store: store.set(f"blob/{blobs.digest_of_head(b'kernel')}/0", b"kernal"))
     for size, message in [(6, "checksum"), (1 << 40, "past the limit"), (blobs.MAX_BYTES, "checksum")]:
         with pytest.raises(DamagedEntryError, match=message):
-            blobs.download(clients[1], digest_of(b"kernel"), size)
+            blobs.download(clients[1], blobs.digest_of_head(b"kernel"), size)
 
 
 def test_our_own_compare_set_acts_on_the_same_keys_as_torchs_client(clients):
@@ -141,8 +155,8 @@ def test_no_call_touches_the_heap_without_the_gil():
 def test_in_a_large_job_few_ranks_help_with_a_tuning_and_only_rank_0_polls_often(clients):
     port = clients[0].rank_info.port
     first, other = (StoreClient(RankInfo("127.0.0.1", port, rank, 16_000), 60) for rank in (0, 1))
-    assert [claims_on(other).should_help("tuning") for _ in range(70)] == [True] * 64 + [False] * 6
-    assert all(claims_on(clients[1]).should_help("tuning") for _ in range(70))
+    assert [peers_on(other).should_help("tuning") for _ in range(70)] == [True] * 64 + [False] * 6
+    assert all(peers_on(clients[1]).should_help("tuning") for _ in range(70))
     wake_checks = []
     for client in (first, other):
         polls = client.polls(wake=lambda: wake_checks.append(client.rank) or len(wake_checks) == 3)  # noqa: B023

@@ -1,20 +1,23 @@
 """What a signal handler raises reaches the program, from every wait of ours."""
 
 import functools
+import gc
 import itertools
 import os
 import signal
 import sys
 import threading
 import time
+import traceback
 from unittest import mock
 
 import pytest
 
 import compile_once
-from compile_once.core.compilers.pool.queue import Priority, Runner
-from compile_once.core.compilers.triton.open_builds import OpenBuilds
-from compile_once.core.utils import stacks
+from compile_once.core.compilers.pool.board import Runner
+from compile_once.core.compilers.pool.queue import Priority
+from compile_once.core.entries.kinds import Home
+from compile_once.core.utils import threads
 from compile_once.core.utils.faults import Faults
 from compile_once.core.utils.signals import suppress
 from rig import kernels
@@ -27,7 +30,8 @@ def signal_when_in(function, ended, delay_s=0):
     """Sends SIGTERM once the main thread is inside a function of that name."""
 
     def is_there():
-        return any(call.function == function for call in stacks.calls_of(threading.main_thread().ident))
+        frames = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident])
+        return any(frame.f_code.co_name == function for frame, _ in frames)
 
     def send():
         wait_until(is_there)
@@ -37,6 +41,7 @@ def signal_when_in(function, ended, delay_s=0):
         while not ended.wait(0.2):
             signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
 
+    gc.disable()  # On Python 3.11 a collection can crash the reader of another thread's stack.
     signal.signal(signal.SIGUSR1, lambda *_: None)
     threading.Thread(target=send, daemon=True).start()
 
@@ -108,7 +113,7 @@ def test_it_passes_a_neighbours_lock_the_archive_a_probe_and_a_timing(cluster):
         from compile_once.core.cache import node_cache
 
         with compile_once.activate(strict=False) as job:
-            cache = job._activation.context.cache.node_cache
+            cache = job._activation.context.cache.places[Home.KERNELS].node._cache
             build_lock = cache.build_lock
             cache.build_lock = lambda name, timeout_s: build_lock("held", timeout_s)
             # The signal comes between two attempts. During one, filelock takes any OSError for a lock that is held.
@@ -180,16 +185,18 @@ def test_the_store_answers_wherever_a_call_was_interrupted():
 
 
 @pytest.mark.any_stack
-def test_other_threads_can_end_their_builds_wherever_one_was_interrupted():
-    end_build = functools.partial(OpenBuilds().remove, "a build")
-    assert {ends_on_another_thread(end_build) for _ in interruptions(end_build)} == {True}
+def test_other_threads_can_run_tasks_wherever_one_was_interrupted():
+    def run_a_task():
+        assert threads.run("test", bool).wait(60)
+
+    assert {ends_on_another_thread(run_a_task) for _ in interruptions(run_a_task)} == {True}
 
 
 @pytest.mark.any_stack
 def test_other_threads_can_use_the_queue_wherever_one_was_interrupted(cluster):
     def scenario(rank):
         with compile_once.activate() as job:
-            post = functools.partial(job._activation.context.queue.post, Runner(len, None, 1), ["a"], str, Priority.NOW)
+            post = functools.partial(job._activation.context.board.post, Runner(len, None, 1), ["a"], str, Priority.NOW)
             return {ends_on_another_thread(post) for _ in interruptions(post)}
 
     assert cluster.run(scenario, timeout_s=60)[0] == {True}

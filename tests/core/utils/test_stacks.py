@@ -1,4 +1,4 @@
-"""Reading another thread's stack neither crashes the rank nor shows in it. Both were faults on Python 3.11."""
+"""Reading another thread's position neither hangs the rank nor shows in it. Both were faults on Python 3.11."""
 
 import gc
 import sys
@@ -7,59 +7,29 @@ import time
 
 import pytest
 
-from compile_once.core.reporting import activity
 from compile_once.core.utils import stacks
 
 pytestmark = pytest.mark.any_stack
 
 
-def descend(depth, at_bottom):
-    return descend(depth - 1, at_bottom) if depth else at_bottom()
-
-
-def overwrite(depth, number=1.5, text="other", *, third=None):
-    """Its frames have another layout, and take the memory that those of `descend` had."""
-    return overwrite(depth - 1) if depth else time.sleep(0)
-
-
-def start_moving_thread(stop):
-    """Gives the id of a thread whose stack keeps changing, at times below a frame that counts as timing."""
-    timer = {"__name__": "triton.testing"}
-    exec("def do_bench(function): return function()", timer)
-
-    def move():
-        while not stop.is_set():
-            timer["do_bench"](lambda: descend(300, lambda: time.sleep(0)))
-            overwrite(200)
-
-    (thread := threading.Thread(target=move)).start()
-    return thread.ident
-
-
-def read_part(thread):
-    return activity.current_part(thread)
-
-
-def read_orphans(thread):
-    from compile_once.core.compilers.triton.open_builds import OpenBuilds
-
-    builds = OpenBuilds()
-    builds._builds["a build"] = thread, sys._getframe()
-    return tuple(builds._orphaned())
-
-
-@pytest.mark.parametrize(("read", "expected"), [(read_part, {"timing_s", None}), (read_orphans, {("a build",)})])
-def test_a_thread_that_moves_on_during_a_collection_is_read_safely(cluster, read, expected):
+def test_a_thread_that_runs_during_a_collection_does_not_deadlock_the_reader(cluster):
     def scenario(rank):
-        thread, reader = start_moving_thread(stop := threading.Event()), threading.get_ident()
+        stop, reader = threading.Event(), threading.get_ident()
+
+        def move():
+            while not stop.is_set():
+                (child := threading.Thread(target=time.sleep, args=(0,))).start()
+                child.join()
+
+        (thread := threading.Thread(target=move)).start()
         gc.callbacks.append(lambda *_: time.sleep(0.0002 * (threading.get_ident() == reader)))  # As a finalizer may.
         gc.freeze()
-        gc.set_threshold(50)
-        seen = [read(thread) for _ in range(200) if not time.sleep(0)]
+        gc.set_threshold(1)
+        seen = [stacks.top_frame(thread.ident) for _ in range(200) if not time.sleep(0)]
         stop.set()
-        return set(seen)
+        return all(seen)
 
-    assert cluster.run(scenario, stand_in=False)[0] == expected
+    assert cluster.run(scenario, stand_in=False)[0]
 
 
 def test_the_program_never_finds_the_collector_switched(cluster):
@@ -70,7 +40,7 @@ def test_the_program_never_finds_the_collector_switched(cluster):
 
         def read():
             while not stop.is_set():
-                activity.current_part(program)
+                stacks.top_frame(program)
 
         threading.Thread(target=read).start()
         sys.setswitchinterval(1e-6)
@@ -94,7 +64,7 @@ def test_a_read_that_an_audit_hook_refuses_leaves_the_collector_on(cluster):
 
         sys.addaudithook(refuse)
         with pytest.raises(PermissionError):
-            stacks.calls_of(threading.get_ident())
+            stacks.top_frame(threading.get_ident())
         return gc.isenabled()
 
     assert cluster.run(scenario, stand_in=False)[0]

@@ -1,16 +1,18 @@
 """Finds entries in the packs of one stack, and adds a job's own."""
 
+import contextlib
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from ...cache.entry import Files
-from ...errors import DamagedEntryError
+from ...errors import DamagedEntryError, ScratchError
 from ...utils.signals import suppress
-from ..storage import FileInfo, Storage
+from ..storage import FileInfo, Storage, UntrustedFileError
 from . import catalogue as catalogue_format
 from . import pack as pack_format
 from .catalogue import Catalogue
@@ -24,6 +26,7 @@ _T = TypeVar("_T")
 
 # Given a job's packs, oldest first and ending with the one that is not yet uploaded: how many of the last become one.
 MergeRule = Callable[[Sequence[Pack]], int]
+OnSkip = Callable[[str, DamagedEntryError | PermissionError], None]
 
 
 def folder_of(stack: str) -> str:
@@ -33,10 +36,10 @@ def folder_of(stack: str) -> str:
 class PackIndex:
     """Finds entries in the packs of one stack. It opens only the newest few, and those that the catalogue names.
 
-    It is not thread-safe. `skipped(file, error)` is called for a damaged file, and with `None` for an untrusted one.
+    It is not thread-safe. `skipped(file, error)` is called for a file that is damaged, untrusted or refused.
     """
 
-    def __init__(self, storage: Storage, stack: str, skipped: Callable[[str, DamagedEntryError | None], None]) -> None:
+    def __init__(self, storage: Storage, stack: str, skipped: OnSkip) -> None:
         self.storage = storage
         self.folder = folder_of(stack)
         self.packs: dict[str, FileInfo] = {}
@@ -70,7 +73,9 @@ class PackIndex:
                 if pack := self._pack(name):
                     hashes[name] = list(map(catalogue_format.short_hash, pack.spans))
                     del self._open[name]
-        catalogue_format.write(temporary := scratch / "catalogue", self.folder, hashes)
+        temporary = scratch / "catalogue"
+        with _writing_to(scratch):
+            catalogue_format.write(temporary, self.folder, hashes)
         self.storage.put(temporary, f"{self.folder}/{pack_format.new_name()}{catalogue_format.SUFFIX}")
         for older in self._catalogues:
             with suppress(OSError):
@@ -102,7 +107,7 @@ class PackIndex:
         files = [file for file in files if re.fullmatch(rf"{pack_format.NAME}\.\w+", file.name)]
         for file in files:
             if not file.is_trusted:
-                self._skipped(file.name, None)
+                self._skipped(file.name, UntrustedFileError())
         files = [file for file in files if file.is_trusted]
         before = self.packs
         self.packs = {file.name: file for file in files if file.name.endswith(pack_format.SUFFIX)}
@@ -153,7 +158,7 @@ class PackIndex:
                 self._open[name] = self._read(self.packs[name])
             except (DamagedEntryError, PermissionError) as error:
                 self._unusable.add(name)
-                self._skipped(name, error if isinstance(error, DamagedEntryError) else None)
+                self._skipped(name, error)
         return self._open.get(name)
 
     def _read(self, file: FileInfo) -> Pack:
@@ -178,6 +183,15 @@ def merging_seldom(packs: Sequence[Pack]) -> int:
     return MERGED_AT_ONCE if is_due else 1
 
 
+@dataclass(frozen=True)
+class _Unsent:
+    """A pack that is ready in the scratch folder."""
+
+    name: str
+    entries: list[str]
+    absorbed: list[str]
+
+
 class PackWriter:
     """Writes one job's packs. A new pack absorbs the job's earlier ones as `merge_rule` says, so that they stay few.
 
@@ -188,32 +202,50 @@ class PackWriter:
         self._storage, self._folder, self._scratch = index.storage, index.folder, scratch
         self._merge_rule = merge_rule
         self._own: dict[str, Pack] = {}
+        self._unsent: _Unsent | None = None
 
     def add(self, entries: Iterable[tuple[str, bytes]]) -> dict[str, str]:
         """Returns the pack that now holds each entry that was written, or written again."""
+        with _writing_to(self._scratch):
+            self._unsent = self._pack(entries)
+        return self.send()
+
+    def send(self) -> dict[str, str]:
+        """Upload the pack that is ready, if any. One that the archive refuses stays so, and is not packed again."""
+        unsent = self._unsent
+        if not unsent or not (path := self._scratch / unsent.name).exists():
+            return {}
+        self._storage.put(path, f"{self._folder}/{unsent.name}", touched=True)
+        self._unsent = None
+        self._own[unsent.name] = Pack.of_file(path, self._folder)
+        for superseded in unsent.absorbed:
+            del self._own[superseded]
+            (self._scratch / superseded).unlink(missing_ok=True)
+            with suppress(OSError):
+                self._storage.remove(f"{self._folder}/{superseded}")
+        return dict.fromkeys(unsent.entries, unsent.name)
+
+    def _pack(self, entries: Iterable[tuple[str, bytes]]) -> _Unsent | None:
         fresh = self._scratch / "fresh"
         if not pack_format.write(fresh, self._folder, itertools.islice(entries, pack_format.MAX_ENTRIES)):
-            return {}
+            return None
+        self._own = {name: pack for name, pack in self._own.items() if (self._scratch / name).exists()}
         packs = [*self._own.values(), Pack.of_file(fresh, self._folder)]
         parts = packs[-self._merge_rule(packs) :]
         while sum(len(part.spans) for part in parts) > pack_format.MAX_ENTRIES:
             del parts[0]
-        absorbed = [name for name, pack in self._own.items() if pack in parts]
         sources = {entry: part for part in parts for entry in part.spans}
-        merged = self._scratch / (name := pack_format.new_name() + pack_format.SUFFIX)
-        names = pack_format.write(
-            merged, self._folder, ((entry, part.encoded(entry)) for entry, part in sources.items())
-        )
+        name = pack_format.new_name() + pack_format.SUFFIX
+        merged = ((entry, part.encoded(entry)) for entry, part in sources.items())
+        names = pack_format.write(self._scratch / name, self._folder, merged)
         fresh.unlink()
-        try:
-            self._storage.put(merged, f"{self._folder}/{name}", touched=True)
-        except BaseException:
-            merged.unlink()
-            raise
-        self._own[name] = Pack.of_file(merged, self._folder)
-        for superseded in absorbed:
-            del self._own[superseded]
-            (self._scratch / superseded).unlink()
-            with suppress(OSError):
-                self._storage.remove(f"{self._folder}/{superseded}")
-        return dict.fromkeys(names, name)
+        return _Unsent(name, names, [own for own, pack in self._own.items() if pack in parts])
+
+
+@contextlib.contextmanager
+def _writing_to(scratch: Path) -> Iterator[None]:
+    try:
+        scratch.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise ScratchError(error.strerror or str(error)) from error

@@ -7,10 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ...distributed.store import polls
-from ...exchange.records import State
-from ...shared_cache import Build
+from ...entries import Build, State
 from ...utils.log import log
+from ...utils.polls import polls
 from .. import device
 from ..error_notes import explain
 from . import drops, timer
@@ -41,7 +40,8 @@ def run(candidates: Candidates, build: Build) -> AutotuneResult:
         nonlocal timing_s
         timings[index] = [math.inf] * 3  # As Triton marks a candidate that it drops.
         before = time.monotonic()
-        with failures.catching(index), _watching_once_loaded(candidates, index, build):
+        span = candidates.context.stats.span("timing_s")
+        with failures.catching(index), _watching_once_loaded(candidates, index, build), span:
             timings[index] = candidates.timed[index] = time_on_copies(index, bench)
         timing_s += time.monotonic() - before
         build.progress()
@@ -59,7 +59,8 @@ def run(candidates: Candidates, build: Build) -> AutotuneResult:
                 time_one(index, timers.brief if timers else None)
         wanted = drops.worth_another_look(dropped, _best_kernel(candidates, timings)) if dropped else ()
         candidates.tasks().drops.take_back(wanted)
-        candidates.tasks().queue(wanted)
+        if wanted:
+            candidates.tasks().queue(wanted)
     finalists = _finalists(timings) if timers else []
     if timers and len(finalists) > 1:
         for index in finalists:
@@ -117,14 +118,14 @@ def _ready_candidates(
 ) -> Iterator[tuple[int, Drop | None]]:
     """Yields each candidate once it is dropped or can be timed. Without `overlap`, timing waits for all compiling."""
     context, tasks = candidates.context, candidates.tasks()
-    pool, keys = context.pool, tasks.keys
+    queue, keys = context.queue, tasks.keys
     waiting = [index for index in keys if index in indices]
     ready = [index for index in indices if index not in keys]
     requeued: set[int] = set()
     seen, progressed = None, time.monotonic()
     for now in polls(0.02):
         # Asked first: a task that ends in between would otherwise look as if no one had taken it.
-        is_queued = [pool.is_pending(keys[index].name) for index in waiting]
+        is_queued = list(map(tasks.is_pending, waiting))
         states = context.cache.states([keys[index] for index in waiting])
         for index, queued, state in list(zip(waiting, is_queued, states, strict=True)):
             if state is State.CLAIMED or (state is State.OPEN and queued):
@@ -132,19 +133,19 @@ def _ready_candidates(
             if state is State.OPEN and (drop := tasks.drops.find([index]).get(index)):
                 waiting.remove(index)
                 yield index, drop
-            elif state is State.OPEN and index not in requeued and context.membership.claims():
-                requeued.add(index)  # Its owner has released it.
+            elif state is State.OPEN and index not in requeued and context.peers.are_connected():
+                requeued.add(index)  # The rank that took it has ended or released it, or has yet to claim it.
                 tasks.queue([index])
             else:  # With no store we cannot see another local process's build. Timing then waits on its lock.
                 waiting.remove(index)
                 ready.append(index)
-        if seen != (seen := (len(waiting), pool.finished)):
+        if seen != (seen := (len(waiting), queue.finished)):
             progressed = now
             build.progress()
         # Timing a stuck candidate goes through the usual wait, which names its owner and takes the work over.
-        is_stuck = now - progressed > context.membership.wait_timeout_s() / 4
-        in_this_process = pool.running - context.workers.running
-        if is_stuck or (in_this_process <= _MAX_THREADS_WHILE_TIMING if overlap else not (waiting or pool.running)):
+        is_stuck = now - progressed > context.peers.wait_timeout_s() / 4
+        in_this_process = queue.running - context.workers.running
+        if is_stuck or (in_this_process <= _MAX_THREADS_WHILE_TIMING if overlap else not (waiting or queue.running)):
             yield from ((index, None) for index in (ready if overlap else sorted(ready)))
             ready = []
             if is_stuck or not waiting:

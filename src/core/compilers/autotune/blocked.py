@@ -1,10 +1,10 @@
 """Frees the other ranks when a timing does not end. The kernel may be waiting for them, in a way that we cannot see."""
 
 import contextlib
-import threading
 from collections.abc import Iterator
 
-from ...shared_cache import Build
+from ...entries import Build, EntryKind
+from ...utils import threads
 from ..context import CompileContext
 from .results import ON_EVERY_RANK
 
@@ -23,17 +23,14 @@ def watching(context: CompileContext, build: Build) -> Iterator[None]:
     def free_peers() -> None:
         nonlocal was_blocked
         was_blocked = True
-        if context.membership.claims():
-            context.job_cache.publish(build.key, ON_EVERY_RANK.files())
+        if build.key.kind is EntryKind.AGREEMENT:
+            context.peers.put(build.key, ON_EVERY_RANK.files())
         build.abandon()
 
-    alarm = threading.Timer(BLOCKED_S, free_peers)
-    alarm.name, alarm.daemon = "compile-once-blocked-timing", True
-    alarm.start()
+    alarm = threads.run("blocked-timing", free_peers, after_s=BLOCKED_S)
     try:
         yield
     finally:
-        alarm.cancel()
-        alarm.join()
+        alarm.cancel(wait_s=None)
     if was_blocked:
         raise TimingBlocked(f"one candidate's timing did not end within {BLOCKED_S:g} s")

@@ -2,26 +2,21 @@
 
 import functools
 import math
-import threading
 from collections.abc import Callable
 from typing import Any
 
-import triton
 from triton.runtime.jit import JITFunction
 
-from ... import patch_table
 from ...distributed import process_group
-from ...patch_targets import warn_of_missing
 from ...patches import Patches
 from ...utils.faults import user_code
 from ...utils.signals import suppress
-from .. import device
 from ..context import CompileContext
 from ..error_notes import explain
 from ..source.constants import KernelConstants
 from ..source.offsets import offsets_and_seeds
 from ..source.written_arguments import reaches_other_memory, written_by
-from ..triton import kernel_key
+from ..triton import compile_state, kernel_key
 from ..versions import triton_version
 from . import communication, conditions, copies, harmless_hooks, load, plain, results
 from .tasks import CompileTasks
@@ -30,15 +25,6 @@ from .timer import Bench
 Args = tuple[Any, ...]
 Meta = dict[str, Any]
 _OPTIONS_OF_TRITON_2 = ("num_warps", "num_stages", "num_ctas", "enable_warp_specialization")
-
-_capture_lock = threading.RLock()
-
-
-class _Captured(BaseException):
-    """Raised to leave a launch at the point where it would compile."""
-
-    def __init__(self, compile_it: functools.partial[object]) -> None:
-        self.compile_it = compile_it
 
 
 def jit_function_of(tuner: Any) -> Any:
@@ -131,7 +117,7 @@ class Candidates:
 
     def build_launcher(self) -> None:
         """Before Triton 3.7 a kernel's first load runs the C compiler. Do that while the quickest one compiles."""
-        if triton_version() < (3, 7) and self.context.membership.rank == 0:
+        if triton_version() < (3, 7) and self.context.rank == 0:
             self.tasks().build_launcher_beside(self.slowest_first()[-1])
 
     def can_be_copied(self) -> bool:
@@ -149,18 +135,18 @@ class Candidates:
         if self._tasks is None:
             may_drop = not self.why_on_every_rank and self.has_quick_timer() and len(self.configs) > 1
             self._tasks = CompileTasks(self.context, self.configs, may_drop=may_drop)
-            if not plain.why_launch_is_not_plain(self.tuner, self._jit) and self._can_capture():
+            if not plain.why_launch_is_not_plain(self.tuner, self._jit) and triton_version() >= (3, 0):
                 for index in filter(self._needs_no_unknown_hook, self.slowest_first()):
                     # The rank that times this candidate meets the same error, and treats it as Triton does.
                     with suppress(Exception):
-                        if compile_it := self._capture(index):
-                            self._tasks.add(index, compile_it)
+                        if found := compile_state.first_compile_of(functools.partial(self._prepare, index)):
+                            self._tasks.add(index, *found)
         return self._tasks
 
     def queue(self) -> None:
         if not self._is_queued:
             self._is_queued = True
-            self.tasks().queue(self.tasks().keys)
+            self.tasks().queue(self.tasks().keys, with_peers=True)
 
     def cancel(self) -> None:
         if self._tasks:
@@ -234,41 +220,10 @@ class Candidates:
         calls = [(config.pre_hook, {}), (hooks.get("pre_hook"), {}), (hooks.get("post_hook"), {"exception": None})]
         return harmless_hooks.effect_of(calls, self._arguments, _keywords_of(config))
 
-    def _can_capture(self) -> bool:
-        """Make Triton set the kernel's `compile` attribute, which `_capture` replaces. Triton 2.3 has none."""
-        (target,) = patch_table.CANDIDATE_COMPILE.targets
-        if not target.applies():
-            return False
-        if hasattr(self._jit, "device_caches"):
-            self._jit.device_caches[device.driver().get_current_device()]
-        elif getattr(self._jit, "binder", True) is None:
-            backend = triton.compiler.make_backend(device.driver().get_current_target())
-            self._jit.create_binder(*[backend] * (triton_version() >= (3, 2)))
-        if not (can_capture := "compile" in vars(self._jit)):
-            warn_of_missing(patch_table.CANDIDATE_COMPILE, target)
-        return can_capture
-
     def _prepare(self, index: int) -> Any:
         config = self.configs[index]
         args, meta = self._split(self._hooks_effect(config).arguments)
         return self.tuner.fn.run(*args, **meta | _keywords_of(config) | {"warmup": True})
-
-    def _capture(self, index: int) -> functools.partial[object] | None:
-        """The compile that a candidate needs, with device and target resolved here, on the rank's own thread."""
-        with _capture_lock, Patches() as patches:
-            original, this_thread = self._jit.compile, threading.get_ident()
-
-            def intercept(*args: Any, **kwargs: Any) -> Any:
-                if threading.get_ident() != this_thread:
-                    return original(*args, **kwargs)
-                raise _Captured(functools.partial(original, *args, **kwargs))
-
-            patches.set(self._jit, "compile", intercept)
-            try:
-                self._prepare(index)
-            except _Captured as captured:
-                return captured.compile_it
-        return None
 
 
 def _keywords_of(config: Any) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from dataclasses import astuple, dataclass
 from enum import Enum
 from typing import Any
 
-from ...shared_cache import EntryKey
+from ...entries import EntryKey
 from ...utils.files import digest_of
 from ..context import CompileContext
 from ..pool.ttgir import Needs, register_limit
@@ -41,7 +41,7 @@ class Drops:
     """The rules for one tuning's candidates. With no `shared_bytes`, the GPU's limit, only a crash drops one."""
 
     def __init__(self, context: CompileContext, keys: Mapping[int, EntryKey], shared_bytes: int | None) -> None:
-        self._notes, self._keys, self._shared_bytes = context.notes, keys, shared_bytes
+        self._peers, self._keys, self._shared_bytes = context.peers, keys, shared_bytes
         self._wanted: set[int] = set()
 
     def rule_for(self, index: int, config: Any) -> Callable[[Needs], bool] | None:
@@ -58,7 +58,7 @@ class Drops:
             else:
                 # Only the stages before TTGIR read `num_stages`. Any other field may change the binary, or the grid.
                 alike = digest_of(stable_repr((needs.digest, vars(config) | {"num_stages": None})).encode())
-                drop = Drop(Reason.DUPLICATE, self._notes.set_default(f"ttgir-{alike}", self._keys[index].name))
+                drop = Drop(Reason.DUPLICATE, self._peers.set_note(f"ttgir-{alike}", self._keys[index].name))
             # An earlier note on this kernel stands, and if that does not hold here, it must be compiled.
             if self._holds(index, drop):
                 self.record(index, drop)
@@ -68,12 +68,12 @@ class Drops:
         return should_stop
 
     def record(self, index: int, drop: Drop) -> None:
-        self._notes.set_default(self._name(index, drop.reason is Reason.CRASHED), json.dumps(astuple(drop)))
+        self._peers.set_note(self._name(index, drop.reason is Reason.CRASHED), json.dumps(astuple(drop)))
 
     def find(self, indices: Sequence[int]) -> dict[int, Drop]:
         """Those of the candidates that any rank has dropped, for a reason that holds for this tuning."""
         names = [(index, self._name(index, is_crash)) for index in indices for is_crash in (False, True)]
-        notes = zip(names, self._notes.get([name for _, name in names]), strict=True)
+        notes = zip(names, self._peers.notes([name for _, name in names]), strict=True)
         drops = ((index, _parse(note)) for (index, _), note in notes if note)
         return {index: drop for index, drop in drops if self._holds(index, drop)}
 

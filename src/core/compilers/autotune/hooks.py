@@ -14,8 +14,8 @@ from typing import Any
 from triton.runtime.autotuner import Autotuner
 
 from ... import patch_table
+from ...entries import Build
 from ...patches import Patches
-from ...shared_cache import Build
 from ...utils.log import log, printable
 from .. import device
 from ..context import CompileContext, current_context, sharing_context
@@ -43,7 +43,7 @@ _thread = _ThreadState()
 _winners_given: weakref.WeakKeyDictionary[Any, Counter[str]] = weakref.WeakKeyDictionary()
 
 
-def install(patches: Patches) -> None:
+def install(patches: Patches, *, in_background: bool) -> None:
     def patch_with_subclasses(base: Any, name: str, hook: Callable[..., Any]) -> None:
         if patches.live and name in vars(base):
             patches.around(base, name, hook)
@@ -59,6 +59,8 @@ def install(patches: Patches) -> None:
     patches.with_targets(patch_table.TUNER_PRUNING, functools.partial(patch_with_subclasses, hook=_prune))
     patches.with_targets(patch_table.TUNER_SUBCLASSES, functools.partial(patches.set, value=classmethod(on_subclass)))
     kept_winners.install(patches)
+    if in_background:
+        patches.apply(patch_table.TUNER_RUN, background.note_launch)
 
 
 @contextlib.contextmanager
@@ -93,11 +95,12 @@ def _bench(original: Callable[..., Any], tuner: Any, /, *args: Any, config: Any,
         return original(tuner, *args, config=config, **meta)
     agreed = functools.partial(_job_timing, context, original, tuner, args, meta, config)
     with compile_state.tuning():
-        with context.faults.guard("shared autotuning", "this rank tunes for itself"):
+        with context.faults.guard("shared autotuning", "this rank tunes for itself"), context.stats.span("compiling_s"):
             if (timing := without_dynamo(lambda: agreed())()) is not None:
                 return timing
         kept_winners.note_stock_timing()
-        return original(tuner, *args, config=config, **meta)
+        with context.stats.span("timing_s"):
+            return original(tuner, *args, config=config, **meta)
 
 
 def _job_timing(context: CompileContext, bench: Any, tuner: Any, args: Args, meta: Meta, config: Any) -> Timing | None:
@@ -132,7 +135,7 @@ def _take_pruned(tuner: Any) -> list[Any]:
 def _decide(context: CompileContext, candidates: Candidates, key: dict[str, str], *, may_defer: bool) -> AutotuneResult:
     """`may_defer` is false for a key that has been met before, and given a provisional config in the background."""
     if reason := candidates.why_on_every_rank:
-        _note_not_plain(context, candidates, reason, should_log=context.membership.rank == 0)
+        _note_not_plain(context, candidates, reason, should_log=context.rank == 0)
         return _tune_on_every_rank(context, candidates)
     given, name = _winners_given.setdefault(candidates.tuner, Counter()), results.stable_repr(candidates.identity)
     # On stock, a tuner whose winners Triton keeps on disk is not timed again.
@@ -146,7 +149,7 @@ def _decide(context: CompileContext, candidates: Candidates, key: dict[str, str]
             if device.is_capturing():
                 return ON_EVERY_RANK
             if may_defer and tuning is first and (choice := _tune_in_background(candidates, tuning)):
-                miss_reasons.note_if_late(context, label, key, is_new=True, warn=context.membership.rank == 0)
+                miss_reasons.note_if_late(context, label, key, is_new=True, warn=context.rank == 0)
                 return choice
             _help_compile(context, candidates, tuning)
             if may_defer and context.provisional is not None and (choice := _choose_provisionally(candidates, key)):
@@ -185,7 +188,7 @@ def _tune_in_background(candidates: Candidates, tuning: Tuning) -> AutotuneResul
 def _tune_now(context: CompileContext, tuner: Any, bench: Any, configs: list[Any], args: Args, meta: Meta) -> Any:
     """The winner of a tuning that waited in the background. Rank 0 may not come to it until its next step."""
     guard = context.faults.guard("timing a kernel's candidates", "this rank keeps its provisional config")
-    with compile_state.tuning(), guard, hiding_dispatch_modes(), context.without_grace():
+    with compile_state.tuning(), guard, hiding_dispatch_modes(), context.peers.without_grace():
         candidates = Candidates(context, tuner, bench, args, meta, configs)
         result = _decide(context, candidates, tuning_key(tuner, meta), may_defer=False)
         if result is not ON_EVERY_RANK:
@@ -200,8 +203,8 @@ def _tune_now(context: CompileContext, tuner: Any, bench: Any, configs: list[Any
 
 
 def _help_compile(context: CompileContext, candidates: Candidates, tuning: Tuning) -> None:
-    is_rank_0 = context.membership.rank == 0
-    helps = context.settings.share_work and (is_rank_0 or context.cache.should_help(tuning.agreed_key(0)))
+    is_rank_0 = context.rank == 0
+    helps = context.settings.share_work and (is_rank_0 or context.peers.should_help(tuning.agreed_key().name))
     if helps or (is_rank_0 and context.provisional is not None):
         candidates.queue()
 
@@ -219,7 +222,7 @@ def _tune_on_every_rank(context: CompileContext, candidates: Candidates) -> Auto
     """Let each rank time the tuner itself. The candidates are still compiled once, and before any is timed."""
     if not device.is_capturing():
         _help_compile(context, candidates, Tuning(candidates.name, len(candidates.configs), candidates.identity))
-        context.pool.wait_until_idle(context.membership.wait_timeout_s() / 4, lambda: None)
+        context.queue.wait_until_idle()
     return ON_EVERY_RANK
 
 

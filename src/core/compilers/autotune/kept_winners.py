@@ -14,6 +14,7 @@ from triton.runtime import cache as triton_cache
 
 from ... import patch_table
 from ...cache import stock_cache
+from ...entries import EntryKey, EntryKind
 from ...errors import DamagedEntryError
 from ...patches import Patches
 from ...utils.files import write_atomic
@@ -93,7 +94,7 @@ class _WinnerFile:
                 stock_cache.read_winner(self._stock_folder / name)
                 return str(self._stock_folder / name)
             # These hold what `compile-once cache import` has taken.
-            if entry := context.cache.node_cache.read_intact(self._key):
+            if entry := context.cache.on_node(EntryKey(self._key, name, EntryKind.WINNER)):
                 return entry.paths()[name]
             if context.read_only and (files := context.read_only.read(self._key)):
                 return context.cache.unshared(files).paths()[name]

@@ -24,12 +24,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...cache.entry import Files
-from ...cache.node_cache import Entry
+from ...entries import Build, Entry, EntryKey, EntryKind, Files, State
 from ...errors import DamagedEntryError
-from ...exchange.claims import Claims
-from ...exchange.records import State
-from ...shared_cache import JOB_ONLY, Build, EntryKey, EntryKind
 from ...utils.faults import user_code
 from ...utils.log import printable
 from .. import device
@@ -105,10 +101,10 @@ class Tuning:
     repeat: int = 0  # How often the program has thrown this tuning's winner away, to have it timed again.
 
     def stored_key(self) -> EntryKey:
-        return self._key("winner-", self.conditions)
+        return self._key(EntryKind.WINNER, self.conditions)
 
-    def agreed_key(self, attempt: int, group: int = 0) -> EntryKey:
-        return self._key(JOB_ONLY, (attempt, self.repeat, group if group < _GROUPS_BY_RATIO else self.conditions))
+    def agreed_key(self, group: int = 0) -> EntryKey:
+        return self._key(EntryKind.AGREEMENT, (self.repeat, group if group < _GROUPS_BY_RATIO else self.conditions))
 
     def is_served_by(self, files: Files, group: int) -> bool:
         """Whether the result of a group was timed on a load like this one."""
@@ -122,9 +118,9 @@ class Tuning:
         """The tuning for those ranks on which this one's winner does not fit."""
         return replace(self, identity=(self.identity, "does not fit"))
 
-    def _key(self, prefix: str, more: object) -> EntryKey:
+    def _key(self, kind: EntryKind, more: object) -> EntryKey:
         digest = hashlib.sha256(stable_repr((FORMAT, device.model(), self.identity, more)).encode()).hexdigest()
-        return EntryKey(prefix + digest[:40], f"the tuning of {printable(self.kernel)}", EntryKind.WINNER)
+        return EntryKey(f"winner-{digest[:40]}", f"the tuning of {printable(self.kernel)}", kind)
 
 
 def median(timing: Any) -> float:
@@ -137,16 +133,15 @@ def _parts(timing: Any) -> list[float]:
 
 def find(context: CompileContext, tuning: Tuning) -> AutotuneResult | None:
     """The result that this job has agreed on, or that an earlier one stored. Never waits for a timing."""
-    claims = context.membership.claims()
-    if not claims:
+    if not context.peers.are_connected():
         files = _stored(context, tuning)
         return _accept(context, tuning, files) if files else None
     for group in itertools.count():
-        key = tuning.agreed_key(claims.attempt, group)
-        if entry := context.job_cache.get(key):
+        key = tuning.agreed_key(group)
+        if entry := context.cache.get(key):
             files = entry.files
         elif files := _stored(context, tuning):
-            files = context.job_cache.publish(key, files)
+            files = context.peers.put(key, files).files
         else:
             break
         if tuning.is_served_by(files, group):
@@ -175,20 +170,20 @@ def agree(
     With `idle_first`, a rank that is compiling leaves the claim to one that is not, since a timing waits for its rank's
     compiles. Those that do not get it call `before_waiting`.
     """
-    claims = context.membership.claims()
-    if not claims:
+    if not context.peers.are_connected():
         return _agree_within_node(context, tuning, measure)
     group = 0
     while True:
-        key = tuning.agreed_key(claims.attempt, group)
-        claimed = _claim_if_idle(context, claims, key) if idle_first else None
-        if idle_first and not claimed:
-            before_waiting()
-        # Rank 0 may never come to another group's tuning, or to a repeated one.
-        with context.without_grace() if group or tuning.repeat else contextlib.nullcontext():
-            # Timing synchronises. A pending receive from a rank that then waited for our result would deadlock us.
-            outcome = claimed or context.job_cache.get_or_claim(key, before_claim=_synchronize)
-        files = _measure_for_job(context, tuning, measure, outcome) if isinstance(outcome, Build) else outcome.files
+        with contextlib.ExitStack() as scope:
+            key = tuning.agreed_key(group)
+            claimed = _claim_if_idle(context, key, scope) if idle_first else None
+            if idle_first and not claimed:
+                before_waiting()
+            # Rank 0 may never come to another group's tuning, or to a repeated one.
+            with context.peers.without_grace() if group or tuning.repeat else contextlib.nullcontext():
+                # Timing synchronises. A pending receive from a rank that then waited for our result would deadlock us.
+                outcome = claimed or context.cache.get_or_claim(key, scope, before_claim=_synchronize)
+            files = _measure_for_job(context, tuning, measure, outcome) if isinstance(outcome, Build) else outcome.files
         if tuning.is_served_by(files, group):
             return _accept(context, tuning, files)
         group += 1
@@ -198,13 +193,11 @@ def _measure_for_job(
     context: CompileContext, tuning: Tuning, measure: Callable[[Build], AutotuneResult], build: Build
 ) -> Files:
     """Returns the first publication, which is another rank's if that took the work over."""
-    with build.abandoned_on_error():
-        result = _measure(context, tuning, measure, build)
-        name = {_STORE_AS: tuning.stored_key().name.encode()} if result.is_reusable else {}
-        files = build.publish(result.files() | name).files
-    is_archived = context.archive and not context.settings.archive_read_only
-    if is_archived and context.membership.rank and _STORE_AS in files:  # Rank 0 may never need it, and must archive it.
-        context.cache.publish(_key_to_store(tuning, files), _as_stored(files))
+    result = _measure(context, tuning, measure, build)
+    name = {_STORE_AS: tuning.stored_key().name.encode()} if result.is_reusable else {}
+    files = build.publish(result.files() | name).files
+    if context.rank != 0 and _STORE_AS in files:
+        context.cache.keep_for_later_jobs(_key_to_store(tuning, files), _as_stored(files))
     return files
 
 
@@ -213,18 +206,17 @@ def _agree_within_node(
 ) -> AutotuneResult:
     """With no store, the node's cache is all that its processes share."""
     key = tuning.stored_key()
-    if tuning.repeat:
-        outcome: Entry | Build = Build(context.cache, key, None)
-    else:
-        outcome = context.cache.get_or_claim(key, before_claim=_synchronize)
-    if isinstance(outcome, Entry):
-        return AutotuneResult.read(outcome.files, tuning.candidates)
-    with outcome.abandoned_on_error():
+    with contextlib.ExitStack() as scope:
+        if tuning.repeat:
+            outcome: Entry | Build = context.cache.rebuild(key, scope)
+        else:
+            outcome = context.cache.get_or_claim(key, scope, before_claim=_synchronize)
+        if isinstance(outcome, Entry):
+            return AutotuneResult.read(outcome.files, tuning.candidates)
         result = _measure(context, tuning, measure, outcome)
         if result.is_reusable:
             return AutotuneResult.read(outcome.publish(result.files()).files, tuning.candidates)
-    outcome.abandon()
-    context.stats.add(EntryKind.WINNER.value)
+    context.stats.add(key.row.counter)
     return result
 
 
@@ -239,18 +231,18 @@ def _measure(
     return result if result is ON_EVERY_RANK else replace(result, load=tuning.load)
 
 
-def _claim_if_idle(context: CompileContext, claims: Claims, entry_key: EntryKey) -> Build | None:
+def _claim_if_idle(context: CompileContext, entry_key: EntryKey, scope: contextlib.ExitStack) -> Build | None:
     deadline = time.monotonic() + IDLE_HEAD_START_S
 
     def may_claim() -> bool:
-        return not context.pool.running or time.monotonic() > deadline
+        return not context.queue.running or time.monotonic() > deadline
 
-    for _ in claims.client.polls(may_claim):
-        if context.job_cache.states([entry_key]) != [State.OPEN]:
+    for _ in context.peers.polls(may_claim):
+        if context.cache.states([entry_key]) != [State.OPEN]:
             break
         if may_claim():
             _synchronize()
-            return context.job_cache.try_claim(entry_key)
+            return context.cache.try_claim(entry_key, scope)
     return None
 
 

@@ -27,7 +27,7 @@ class _ThreadState(threading.local):
 _thread = _ThreadState()
 
 
-def explain(error: BaseException) -> bool:
+def explain(error: BaseException, launch: frames.Launch | None = None) -> bool:
     """Add the note, unless the error has it. Returns whether it is the error of a kernel's compile, load or launch."""
     if not isinstance(error, Exception) or is_from_signal(error) or not (context := current_context()):
         return False
@@ -35,7 +35,7 @@ def explain(error: BaseException) -> bool:
         return False
     if not hasattr(error, SUMMARY):
         with context.faults.guard("explaining a kernel's error", "it is raised without a note"):
-            without_dynamo(lambda: _annotate(error, context.membership.rank))()
+            without_dynamo(lambda: _annotate(error, launch, context.rank))()
     if not hasattr(error, SUMMARY):
         return False
     notes.copy_notes(error, last := Exception(str(error)))
@@ -108,8 +108,8 @@ def without_dynamo(function: Callable[..., _T]) -> Callable[..., _T]:
     return dynamo.disable(function) if dynamo and hasattr(dynamo, "disable") else function
 
 
-def _annotate(error: Exception, rank: int) -> None:
-    if failure := frames.read(error):
+def _annotate(error: Exception, launch: frames.Launch | None, rank: int) -> None:
+    if failure := frames.read(error, launch):
         cause = causes.cause_of(failure)
         notes.add(error, notes.on_failure(failure, cause, rank))
         subject = f"kernel {failure.kernel}" if failure.kernel else "Triton"

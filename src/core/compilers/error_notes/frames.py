@@ -1,13 +1,13 @@
-"""Reads which kernel failed, and at which stage, from Triton's and Inductor's frames in an error's traceback.
+"""Reads which kernel failed, and at which stage, from Triton's and Inductor's frames that an error has unwound.
 
 Nothing has to be recorded beforehand, so a launch that succeeds pays nothing.
 """
 
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -29,10 +29,20 @@ _OPTIONS = ("num_warps", "num_stages", "num_ctas")
 _MAX_THREADS = 1024
 
 
-def read(error: BaseException) -> Failure | None:
+class Launch(NamedTuple):
+    """What the wrapper of a first launch knows. The frames that hold it are its callers, and not in the traceback."""
+
+    kernel: Any
+    grid: tuple[int, ...]
+    config: Any = None
+
+
+def read(error: BaseException, launch: Launch | None = None) -> Failure | None:
     """`None` for an error that did not come from compiling, loading or launching a kernel."""
-    frames = [frame for frame in _frames(error) if _is_compiler_frame(frame)]
-    if not (stage := next(filter(None, map(_stage_in, frames)), None)):
+    unwound = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    frames = list(filter(_is_compiler_frame, reversed(unwound)))
+    stage = Stage.LAUNCH if launch else next(filter(None, map(_stage_in, frames)), None)
+    if not stage:
         return None
 
     def local(names: str, fits: Callable[[Any], object]) -> Any:
@@ -41,8 +51,8 @@ def read(error: BaseException) -> Failure | None:
 
     compiler = sys.modules["triton.compiler.compiler"]
     # Inductor's launchers keep these fields on other objects.
-    launcher = local("launcher fast self", lambda value: hasattr(value, "config"))
-    kernel = local("self kernel", lambda value: isinstance(value, compiler.CompiledKernel))
+    launcher = launch or local("launcher fast self", lambda value: hasattr(value, "config"))
+    kernel = launch.kernel if launch else local("self kernel", lambda value: isinstance(value, compiler.CompiledKernel))
     kernel = kernel or getattr(launcher, "kernel", launcher)
     source = getattr(kernel, "src", None) or local("src", lambda value: isinstance(value, compiler.ASTSource))
     function = getattr(local("self", lambda value: hasattr(getattr(value, "fn", None), "__name__")), "fn", None)
@@ -64,21 +74,13 @@ def read(error: BaseException) -> Failure | None:
         message=f"{type(error).__name__}: {error}",
         kernel=getattr(source, "name", None) or field("name") or getattr(function, "__name__", None),
         config=", ".join(f"{name}={value}" for name, value in settings.items() if value is not None),
-        grid=_grid(frames) if stage is Stage.LAUNCH else (),
+        grid=launch.grid if launch else _grid(frames) if stage is Stage.LAUNCH else (),
         needs=Resources(field("shared"), threads or None, _arch_of(target)),
         gpu=gpu,
         has=has,
         ptxas=toolchain.ptxas_release(ptxas) if ptxas else None,
         broken_tools=[finding for finding in _tools_of(stage, error, sm_number) if finding.level is Level.PROBLEM],
     )
-
-
-def _frames(error: BaseException) -> Iterator[FrameType]:
-    """The frames that the error has unwound and then their callers, innermost first."""
-    unwound = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    yield from reversed(unwound)
-    if unwound and unwound[0].f_back:
-        yield from (frame for frame, _ in traceback.walk_stack(unwound[0].f_back))
 
 
 def _is_compiler_frame(frame: FrameType) -> bool:

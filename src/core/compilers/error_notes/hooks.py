@@ -14,14 +14,14 @@ from ... import patch_table
 from ...diagnosis import notes
 from ...patches import Patches
 from .explain import add_reasons, collecting, copy_last_notes, explain, explaining, silenced, without_dynamo
+from .frames import Launch
 
 
-def install(patches: Patches, around_build: Callable[..., Any]) -> None:
-    """`around_build` is the hook for steps that may build a launcher, whose claim must end if they fail."""
+def install(patches: Patches) -> None:
     base = sys.modules["triton.compiler.compiler"].CompiledKernel
-    watched = _first_launch_class(base, around_build)
+    watched = _first_launch_class(base)
     patches.apply(patch_table.FIRST_LAUNCH, functools.partial(_watch_first_launch, base, watched))
-    patches.apply(patch_table.DRIVER_START, around_build)
+    patches.apply(patch_table.DRIVER_START, explaining)
     patches.apply(patch_table.LATER_LAUNCH, _excepthook)
     patches.apply(patch_table.INDUCTOR_LAUNCHER, _make_launcher)
     patches.apply(patch_table.INDUCTOR_PRECOMPILE, _precompile)
@@ -29,14 +29,14 @@ def install(patches: Patches, around_build: Callable[..., Any]) -> None:
     patches.apply(patch_table.WRAPPING_ERRORS, _keeping_notes)
 
 
-def _first_launch_class(base: Any, around_build: Callable[..., Any]) -> type:
+def _first_launch_class(base: Any) -> type:
     """A subclass is used because an attribute would end up in the graphs that Inductor pickles."""
 
     class CompiledKernel(base):  # type: ignore[misc]
         """A kernel that has not launched yet. Its first launch changes its class back to Triton's."""
 
         def _init_handles(self) -> None:
-            around_build(super()._init_handles)  # This is where a launcher is built.
+            explaining(super()._init_handles)  # This is where a launcher is built.
 
         def __getattribute__(self, name: str) -> Any:
             found = super().__getattribute__(name)
@@ -52,7 +52,7 @@ def _first_launch_class(base: Any, around_build: Callable[..., Any]) -> type:
                     return found(*args, **kwargs)
                 except Exception as error:
                     self.__class__ = CompiledKernel
-                    explain(error)
+                    explain(error, Launch(self, args[:3]))
                     raise
 
             return without_dynamo(launch)
@@ -73,13 +73,17 @@ def _excepthook(original: Any, kind: type[BaseException], error: BaseException, 
         original(kind, error, trace)
 
 
-def _make_launcher(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    launcher = explaining(original, *args, **kwargs)
+def _make_launcher(original: Callable[..., Any], compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
+    launcher = explaining(original, compiled, *args, **kwargs)
     scope = getattr(launcher, "__globals__", {})
     if runner := scope.get("runner"):
 
         def first_run(*args: Any, **kwargs: Any) -> Any:
-            result = explaining(runner, *args, **kwargs)
+            try:
+                result = runner(*args, **kwargs)
+            except Exception as error:
+                explain(error, Launch(compiled.kernel, args[:3], compiled.config))
+                raise
             scope["runner"] = runner
             return result
 

@@ -69,14 +69,14 @@ class WorkerPools:
 
     def _rank(self) -> int:
         context = current_context()
-        return context.membership.rank if context else 0
+        return context.rank if context else 0
 
     def _uses_pool(self, original: Callable[[Any], bool], owner: Any) -> bool:
         return not _thread.hides_workers and not self._skips_pool() and original(owner)
 
     def _skips_pool(self) -> bool:
         context = sharing_context()
-        waits_for_rank_0 = bool(context and context.membership.claims() and context.membership.rank)
+        waits_for_rank_0 = bool(context and context.peers.are_connected() and context.rank)
         return waits_for_rank_0 and not self._has_own_kernels and not _user_chose_size()
 
     def _start_pool(self, original: Callable[..., Any], size: int, *args: Any, **kwargs: Any) -> Any:

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from ... import patch_table
+from ...entries import Build
 from ...patches import Patches
-from ...shared_cache import Build
 from ...utils.faults import user_code
 from .. import device
 from ..autotune import blocked, communication, conditions, load, results
@@ -53,8 +53,10 @@ def _add_candidates_unless_decided(original: Callable[[Any], None], tuner: Any) 
 def _bench(original: Callable[..., Any], tuner: Any, launcher: Any, /, *args: Any, **kwargs: Any) -> Any:
     if _thread.fixed_timing is not None:
         return _thread.fixed_timing
-    # The profiler times a kernel to report on it, and not to choose a config.
-    if (context := sharing_context()) and not kwargs.get("with_profiler"):
+    context = sharing_context()
+    if not context or kwargs.get("with_profiler"):  # That times a kernel to report on it, and not to choose a config.
+        return original(tuner, launcher, *args, **kwargs)
+    with context.stats.span("timing_s"):
         with context.faults.guard("sharing Inductor's autotuning", "this rank tunes for itself"):
             if launcher not in _thread.timings and is_shared(context, tuner, args):
                 # A search that has no hook of its own tries one new launcher at a time.
@@ -62,7 +64,7 @@ def _bench(original: Callable[..., Any], tuner: Any, launcher: Any, /, *args: An
                 _thread.timings = _agree(context, original, tuner, launchers, args, kwargs)
             if (timing := _thread.timings.pop(launcher, None)) is not None:
                 return timing
-    return original(tuner, launcher, *args, **kwargs)
+        return original(tuner, launcher, *args, **kwargs)
 
 
 @contextlib.contextmanager
@@ -101,7 +103,7 @@ def _agree(
 
     def measure(build: Build) -> AutotuneResult:
         # A busy host skews Inductor's timer, and a warm-up pass may have left candidates compiling.
-        context.pool.wait_until_idle(context.membership.wait_timeout_s() / 4, build.progress)
+        context.queue.wait_until_idle(build.progress)
         failures = FailedCandidates(tuner.fn.__name__, len(launchers))
         report_work = demand.work_reporter(context)
         for index, launcher in enumerate(launchers):
@@ -119,7 +121,7 @@ def _agree(
         return replace(AutotuneResult.from_timings(timings), is_reusable=is_reusable)
 
     tuning = tuning_of(tuner, launchers, args)
-    with context.without_grace():
+    with context.peers.without_grace():
         result = results.find(context, tuning) or results.agree(context, tuning, measure, idle_first=True)
     if result is ON_EVERY_RANK:
         return {launcher: timed.get(launcher) for launcher in launchers}

@@ -14,9 +14,9 @@ from typing import Any
 
 from ... import patch_table
 from ...cache import entry as entry_format
+from ...entries import EntryKey, EntryKind
 from ...errors import DamagedEntryError
 from ...patches import Patches
-from ...shared_cache import EntryKey, EntryKind
 from ...utils.signals import suppress
 from .. import ir
 from ..context import CompileContext, sharing_context
@@ -90,7 +90,7 @@ def _add_to_cache(context: CompileContext, kernels: list[Any]) -> set[str]:
             continue
         key = EntryKey(kernel.kernel_hash, "a kernel of a cached graph", EntryKind.KERNEL)
         entry = context.cache.add(key, files, _thread.figure)
-        if entry.folder.parent == context.cache.root and _launch_files(entry.files) == _launch_files(files):
+        if entry.folder.parent == context.root and _launch_files(entry.files) == _launch_files(files):
             matching.add(kernel.kernel_hash)
     return matching
 

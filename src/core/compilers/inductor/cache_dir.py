@@ -11,7 +11,7 @@ from ...cache import graph_record
 from ...cache.checksums import Checksums, checksum_in
 from ...cache.placement import local_folder, private_name
 from ...patches import Patches
-from ...reporting.stats import Stats
+from ...recorder.stats import Stats
 from ...utils.faults import Faults
 from ...utils.files import read_if_possible
 from ...utils.log import log, printable

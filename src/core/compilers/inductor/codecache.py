@@ -13,7 +13,7 @@ import filelock
 
 from ... import patch_table
 from ...patches import Patches
-from ...reporting.stats import Stats
+from ...recorder.stats import Stats
 from ...utils.faults import Faults
 from ...utils.files import read_if_possible
 from ...utils.signals import raise_if_from_signal, suppress

@@ -22,7 +22,8 @@ from .. import device
 from ..autotune.tasks import short_text
 from ..context import CompileContext, sharing_context
 from ..error_notes import explain
-from ..pool.queue import Batch, Priority, Runner
+from ..pool.board import Runner
+from ..pool.queue import Batch, Priority
 from ..triton import compile_state, kernel_key
 from ..versions import CACHE_VARIABLE, INDUCTOR_VARIABLE
 from . import async_compile
@@ -63,22 +64,22 @@ def post(context: CompileContext, tasks: Sequence[str], priority: Priority | Non
     if kernel_key.backend_key(context.faults):  # A worker or a peer may lack the patch, and would compile in vain.
         return []
     priority = (_thread.priority or Priority.GRAPH) if priority is None else priority
-    return context.queue.post(_runner(), tasks, identity_of, priority)
+    return context.board.post(_runner(), tasks, identity_of, priority)
 
 
 def finish(context: CompileContext, batches: Sequence[Batch], on_progress: Callable[[], None]) -> None:
-    context.queue.finish(_runner(), batches, on_progress)
+    context.board.finish(_runner(), batches, on_progress)
 
 
 def helping(context: CompileContext) -> contextlib.AbstractContextManager[None]:
     """For a block in which this rank waits, and so can compile for any other."""
-    return context.queue.open(_runner(), is_idle=True)
+    return context.board.open(_runner(), is_idle=True)
 
 
 @contextlib.contextmanager
 def lowering(context: CompileContext, *, is_early: bool) -> Iterator[None]:
     """For a block in which this rank lowers a graph."""
-    with context.queue.open(_runner(), is_idle=False):
+    with context.board.open(_runner(), is_idle=False):
         outer, _thread.priority = _thread.priority, Priority.EARLY_GRAPH if is_early else Priority.GRAPH
         try:
             yield
@@ -108,10 +109,10 @@ def _bundle(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None
 
 def _load_binary(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Inductor's loader holds the GIL while it waits for the GPU, which would stop threads that peers wait for."""
-    if (context := sharing_context()) and context.pool.running:
+    if (context := sharing_context()) and context.queue.running:
         with context.faults.guard("waiting for the compiles of this rank's threads", "the kernel is loaded now"):
-            deadline = time.monotonic() + context.membership.wait_timeout_s()
-            while context.pool.running and time.monotonic() < deadline:
+            deadline = time.monotonic() + context.peers.wait_timeout_s()
+            while context.queue.running and time.monotonic() < deadline:
                 if device.is_capturing() or is_gpu_idle():
                     break
     return original(*args, **kwargs)
@@ -140,9 +141,10 @@ def _run(text: str) -> None:
         for config in (
             [triton.Config(fields[0], num_warps=fields[1], num_stages=fields[2])] if fields else tuner.configs
         ):
-            with suppress(Exception):
+            with suppress(Exception), contextlib.ExitStack() as scope:
                 compile_it = functools.partial(tuner._precompile_config, config)
-                if (key := compile_state.key_of(compile_it)) and (build := context.cache.try_claim(key)):
+                found = compile_state.first_compile_of(compile_it)
+                if found and (build := context.cache.try_claim(found[0], scope)):
                     build.config = short_text(config)
                     compile_state.compile_claimed(build, compile_it)
 

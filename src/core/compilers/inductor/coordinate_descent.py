@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ... import patch_table
+from ...entries import Build
 from ...patches import Patches
-from ...shared_cache import Build
 from ...utils.faults import user_code
 from ..autotune.failures import is_deterministic
 from ..autotune.results import AutotuneResult

@@ -4,7 +4,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 
-from ...shared_cache import Build
+from ...entries import Build
 from ...utils.faults import user_code
 from ..autotune import results
 from ..autotune.dispatch_modes import hiding_dispatch_modes
@@ -25,7 +25,7 @@ _thread = _ThreadState()
 
 
 def is_measuring() -> bool:
-    """The timings within a decision are no one else's concern, and so are not decisions themselves."""
+    """No other rank comes to the timings within a decision, so waiting for one to agree on them would be in vain."""
     return _thread.is_measuring
 
 
@@ -33,7 +33,7 @@ def decide(context: CompileContext, tuning: Tuning, measure: Callable[[Build], A
     """The job's result. One rank runs `measure`, and the others compile its candidates while they wait."""
     if result := results.find(context, tuning):
         return result
-    with context.without_grace(), contextlib.ExitStack() as helping:
+    with context.peers.without_grace(), contextlib.ExitStack() as helping:
 
         def help_meanwhile() -> None:
             """Not before the claim is lost, or this rank would take other tasks, and then have to wait for them."""
@@ -57,7 +57,8 @@ def inductors_code() -> Iterator[None]:
 @contextlib.contextmanager
 def _measuring(context: CompileContext, build: Build) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        if context.membership.claims():
+        stack.enter_context(context.stats.span("timing_s"))
+        if context.peers.are_connected():
             stack.callback(Watchdog(context, build, gives_up=False, on_tick=demand.work_reporter(context)).stop)
         stack.enter_context(compile_tasks.trying_candidates())
         stack.callback(setattr, _thread, "is_measuring", _thread.is_measuring)

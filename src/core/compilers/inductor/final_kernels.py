@@ -26,7 +26,7 @@ def _define(original: Callable[..., str], scheduling: Any, source: str, *args: A
     is_new, name = source not in defined, original(scheduling, source, *args, **kwargs)
     if is_new and compile_tasks.is_making_final_kernels() and (context := sharing_context()):
         with context.faults.guard("posting a graph's kernel", "this rank compiles it"):
-            if context.settings.share_work and context.membership.claims():
+            if context.settings.share_work and context.peers.are_connected():
                 _post(context, name, source)
     return name
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ... import patch_table
+from ...entries import Build
 from ...patches import Patches
-from ...shared_cache import Build
 from ..autotune import conditions, results
 from ..autotune.results import AutotuneResult, Tuning
 from ..context import CompileContext, sharing_context

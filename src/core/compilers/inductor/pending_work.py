@@ -6,16 +6,15 @@ from a rank that waits for that claim, would deadlock with it.
 
 import functools
 import sys
-import threading
 from collections.abc import Callable
 
-from ...utils import gpus
+from ...utils import gpus, threads
 from ...utils.signals import suppress
 from .. import device
 
 IDLE_WAIT_S = 0.5
 
-_probe: threading.Thread | None = None
+_probe: threads.Task | None = None
 
 
 def is_gpu_idle() -> bool:
@@ -29,11 +28,9 @@ def is_gpu_idle() -> bool:
         synchronize = functools.partial(device.synchronize)
     else:
         return True
-    if not (_probe and _probe.is_alive()):
-        _probe = threading.Thread(target=_run, args=(synchronize,), name="compile-once-synchronize", daemon=True)
-        _probe.start()
-    _probe.join(IDLE_WAIT_S)
-    return not _probe.is_alive()
+    if not _probe or _probe.has_ended:
+        _probe = threads.run("synchronize", functools.partial(_run, synchronize))
+    return _probe.wait(IDLE_WAIT_S)
 
 
 def _run(synchronize: Callable[[], None]) -> None:

@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from ...patches import Patches
-from ...reporting.phases import FIRST_USE, Phases
+from ...recorder.phases import FIRST_USE, Phases
 from ...utils.log import printable
 
 _CONVERT_FRAME = "torch._dynamo.convert_frame"

@@ -17,8 +17,8 @@ from typing import Any
 import torch
 
 from ... import patch_table
+from ...entries import Build
 from ...patches import Patches
-from ...shared_cache import Build
 from ...utils.signals import raise_if_from_signal
 from ..autotune import conditions, results
 from ..autotune.failures import is_deterministic

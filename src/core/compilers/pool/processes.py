@@ -7,16 +7,18 @@ import socket
 import subprocess
 import sys
 import threading
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from ...errors import CompileOnceError
+from ...utils import threads
 from ...utils.signals import suppress
 
-_START_S = 30.0
+STOPPED_S = 3.0  # A process that has not wanted a CPU for this long, while we wait for it, has stopped.
 _STOP_S = 5.0
 _CHECK_S = 0.5
 _MAX_STARTS = 3
@@ -25,6 +27,53 @@ _PROGRAM = f"""import json, sys
 sys.path[:], *arguments = json.loads(sys.argv[1])
 from {__package__} import server
 server.main(*arguments)"""
+
+
+class WorkerStoppedError(OSError):
+    """The process is frozen or deadlocked."""
+
+
+class Worker:
+    """The rank's end of the connection to one worker."""
+
+    def __init__(self, connected: socket.socket, pid: int, is_closed: Callable[[], bool]) -> None:
+        self.pid = pid  # Of the process that is to answer. At first that is the server.
+        self._socket, self._is_closed = connected, is_closed
+        self._connection = Connection(os.dup(connected.fileno()))
+        self._sending: threads.Task | None = None
+
+    def send(self, message: Any) -> None:
+        """On another thread, since a large message blocks until the worker reads it."""
+
+        def send() -> None:
+            with suppress(OSError):  # The next `receive` finds that it has ended.
+                self._connection.send(message)
+
+        sending = self._sending = threads.run("send", send)
+        self._wait_until(lambda: sending.wait(_CHECK_S))
+
+    def receive(self) -> Any:
+        """Raises `EOFError` if the worker has ended, and `WorkerStoppedError` if it makes no progress."""
+        self._wait_until(lambda: self._connection.poll(_CHECK_S))
+        return self._connection.recv()
+
+    def end(self) -> None:
+        """The server then kills the worker, in mid-compile if need be."""
+        _hang_up(self._socket)
+        if self._sending:
+            self._sending.wait(None)
+        self._connection.close()
+
+    def _wait_until(self, is_ready: Callable[[], bool]) -> None:
+        """Counts checks and not seconds, since the whole job may have been suspended."""
+        cpu_s, idle_checks = None, 0
+        while not is_ready():
+            if self._is_closed():
+                raise EOFError
+            before, cpu_s = cpu_s, _cpu_s_if_idle(self.pid)
+            idle_checks = idle_checks + 1 if cpu_s is not None and cpu_s == before else 0
+            if idle_checks * _CHECK_S >= STOPPED_S:
+                raise WorkerStoppedError(f"process {self.pid} has stopped")
 
 
 class WorkerProcesses:
@@ -37,51 +86,63 @@ class WorkerProcesses:
         self._server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._starts = 0
         self._closed = False
-        self._open: set[socket.socket] = set()
+        self._open: set[tuple[int, object]] = set()
 
     @property
     def running(self) -> int:
-        return len(self._open)
+        return len({thread for thread, _ in self._open.copy()})
 
     @contextlib.contextmanager
-    def worker(self, setup: Any) -> Iterator[Connection]:
-        """A worker that has accepted `setup`. It is killed at the end of the block, in mid-compile if need be."""
-        ours, theirs = socket.socketpair()
-        for each in (ours, theirs):
-            each.setblocking(True)  # The program may have set a default timeout.
-        try:
-            with theirs, self._lock:
-                socket.send_fds(self._requests(setup), [b"."], [theirs.fileno()])
-                self._open.add(ours)
-            with Connection(os.dup(ours.fileno())) as connection:
-                connection.send(setup)
-                if refusal := self.receive(connection, _START_S):
-                    raise CompileOnceError(refusal)
-                yield connection
-        finally:
-            self._open.discard(ours)
-            _hang_up(ours)
+    def worker(self, setup: Any) -> Iterator[Worker]:
+        """A worker that has accepted `setup`. It is ended with the block."""
+        with contextlib.ExitStack() as stack:
+            use = threading.get_ident(), stack
+            stack.callback(self._open.discard, use)
+            self._open.add(use)
+            for tries_left in reversed(range(_MAX_STARTS)):
+                worker = self._fork(setup)
+                stack.callback(worker.end)
+                try:
+                    worker.pid = worker.receive()
+                    worker.send(setup)
+                    refusal = worker.receive()
+                    break
+                except (WorkerStoppedError, EOFError, ConnectionError):
+                    worker.end()
+                    self._kill_if_server(worker.pid)
+                    if not tries_left:
+                        raise
+            if refusal:
+                raise CompileOnceError(refusal)
+            yield worker
 
-    def receive(self, connection: Connection, timeout_s: float = float("inf")) -> Any:
-        """Raises `EOFError` if the worker has ended. Those who wait for a compile have their own deadline."""
-        started = time.monotonic()
-        while not connection.poll(_CHECK_S):
-            if self._closed:
-                raise EOFError
-            if time.monotonic() - started > timeout_s:
-                raise TimeoutError(f"it did not answer within {timeout_s:g} s")
-        return connection.recv()
+    def _fork(self, setup: Any) -> Worker:
+        ours, theirs = socket.socketpair()
+        with theirs, self._lock, contextlib.ExitStack() as on_error:
+            on_error.enter_context(ours)
+            for each in (ours, theirs):
+                each.setblocking(True)  # The program may have set a default timeout.
+            process, requests = self._running_server(setup)
+            socket.send_fds(requests, [b"."], [theirs.fileno()])
+            on_error.pop_all()
+        return Worker(ours, process.pid, lambda: self._closed)
+
+    def _kill_if_server(self, pid: int) -> None:
+        with self._lock:
+            if self._server and self._server[0].pid == pid and not self._closed:
+                self._server[0].kill()
+                self._stop_server()
 
     def close(self) -> None:
         with self._lock:
             self._closed, self.is_enabled = True, False
             self._stop_server()
 
-    def _requests(self, setup: Any) -> socket.socket:
+    def _running_server(self, setup: Any) -> "tuple[subprocess.Popen[bytes], socket.socket]":
         if self._closed:
             raise EOFError
         if self._server and self._server[0].poll() is None:
-            return self._server[1]
+            return self._server
         self._stop_server()
         if (starts := self._starts + 1) > _MAX_STARTS:
             raise CompileOnceError(f"the process that starts them has ended {_MAX_STARTS} times")
@@ -97,7 +158,7 @@ class WorkerProcesses:
                 connection.send((setup.target, setup.options))
             self._server = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]), ours
             on_error.pop_all()
-        return ours
+        return self._server
 
     def _stop_server(self) -> None:
         if self._server:
@@ -107,6 +168,18 @@ class WorkerProcesses:
                 process.wait(_STOP_S)
             except subprocess.TimeoutExpired:
                 process.kill()
+
+
+def _cpu_s_if_idle(pid: int) -> float | None:
+    """The CPU seconds of a process and its children, such as `ptxas`. `None` if one waits for a CPU or a disk."""
+    busy = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+    with suppress(psutil.Error):  # One of them has just ended.
+        process = psutil.Process(pid)
+        if process.status() not in busy:  # Finding its children reads all of `/proc`.
+            family = [process, *process.children(recursive=True)]
+            if not any(each.status() in busy for each in family):
+                return float(sum(sum(each.cpu_times()[:2]) for each in family))
+    return None
 
 
 def _hang_up(connected: socket.socket) -> None:

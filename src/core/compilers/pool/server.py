@@ -26,6 +26,7 @@ class _Worker:
 
     def __init__(self, descriptor: int, parent_folder: str, others: list[socket.socket]) -> None:
         self.socket = socket.socket(fileno=descriptor)
+        os.makedirs(parent_folder, exist_ok=True)  # The cache may have been deleted.
         self._folder = tempfile.mkdtemp(prefix="worker-", dir=parent_folder)
         self.has_ended, held_by_worker = os.pipe()  # Readable once the worker's end is closed.
         self._pid = os.fork()
@@ -37,6 +38,8 @@ class _Worker:
             finally:
                 os._exit(0)
         os.close(held_by_worker)
+        with contextlib.suppress(OSError), Connection(os.dup(descriptor)) as connection:
+            connection.send(self._pid)  # The worker itself says nothing until the rank has answered this.
 
     def end(self) -> None:
         os.kill(self._pid, signal.SIGKILL)

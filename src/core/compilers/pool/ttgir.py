@@ -6,6 +6,7 @@ import tempfile
 from dataclasses import dataclass
 from typing import Any
 
+from ... import patch_table
 from . import registers
 
 _REGISTERS_PER_THREAD = 255
@@ -60,7 +61,8 @@ def _shared_bytes(text: str, backend: Any, options: Any) -> int:
             allocate(passes, arch, nvidia.get_ptx_version_from_options(options, arch))
         else:
             bindings.passes.ttgpuir.add_allocate_shared_memory(passes)
-        passes.run(module, *["shared memory"] * ("arg1" in (passes.run.__doc__ or "")))
+        label = ["shared memory"] if patch_table.version_of("triton") >= (3, 6) else []
+        passes.run(module, *label)
         return int(module.get_int_attr("ttg.shared") or module.get_int_attr("triton_gpu.shared") or 0)
     except (AttributeError, TypeError, RuntimeError):
         return 0

@@ -3,6 +3,7 @@
 ::
 
     rank                               worker
+                              ◀──      its process id, from the server
     Setup                     ──▶
                               ◀──      None, or why it would not compile as the rank does
     (module's text, metadata) ──▶

@@ -7,10 +7,8 @@ import functools
 import hashlib
 import os
 import sys
-import traceback
 from collections.abc import Callable
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import triton.runtime.cache as triton_cache
@@ -18,26 +16,26 @@ from triton.runtime.cache import CacheManager, FileCacheManager
 
 from ...cache.entry import without_cost
 from ...cache.kernel_facts import gpu_name
-from ...cache.node_cache import Entry
+from ...entries import Build, Entry, EntryKey, EntryKind
 from ...patches import restore_variable
-from ...shared_cache import Build, EntryKey, EntryKind
 from ...utils.files import write_atomic
 from ...utils.log import printable
 from .. import ir, user_manager
 from ..context import CompileContext, current_context, sharing_context
 from ..versions import CACHE_VARIABLE
-from . import group_file, kernel_key, miss_reasons, open_builds, verification
-from .compile_state import Cancelled, KeyFound, state
+from . import group_file, kernel_key, miss_reasons, verification
+from .compile_state import Call, Cancelled, KeyFound, state
 
 
 def manager_for(original: Callable[[str], Any], key: str) -> Any:
     """The hook around `get_cache_manager`. `TRITON_CACHE_MANAGER` stays the user's, and children need not know us."""
-    if context := sharing_context():
+    call = state.call
+    if call and (context := sharing_context()):
         # The original would make a folder for every key, in a cache that we do not use.
         encode = getattr(triton_cache, "_base32", None) or getattr(triton_cache, "_base64", str)
-        return SharedCacheManager(context, encode(key), functools.partial(original, key))
-    if state.wants_key_only:
-        raise KeyFound(None)
+        return SharedCacheManager(context, call, encode(key), functools.partial(original, key))
+    if call and state.wants_key_only:
+        raise KeyFound(None, call)
     context = current_context()
     if context and (reason := user_manager.why_not_plain()):
         context.faults.warn_once("cache manager", f"{reason}. Each rank compiles and tunes, as without compile-once.")
@@ -50,9 +48,9 @@ def manager_for(original: Callable[[str], Any], key: str) -> Any:
 class SharedCacheManager(CacheManager):  # type: ignore[misc]
     """Triton's cache interface on top of the shared cache. Triton makes one for each key."""
 
-    def __init__(self, context: CompileContext, key: str, stock_manager: Callable[[], Any]) -> None:
+    def __init__(self, context: CompileContext, call: Call, key: str, stock_manager: Callable[[], Any]) -> None:
         self.key = key
-        self._context = context
+        self._context, self._call = context, call
         self._stock_manager = functools.cache(stock_manager)  # The user's, or else Triton's own.
         self._files: dict[str, bytes] = {}
         self._build: Build | None = None
@@ -64,18 +62,18 @@ class SharedCacheManager(CacheManager):  # type: ignore[misc]
     def get_group(self, filename: str) -> dict[str, str] | None:
         self._is_group = True
         entry_key = EntryKey(self.key, f"kernel {printable(filename.removesuffix('.json'))}", EntryKind.KERNEL)
-        source = _source_in(caller := _caller())
+        source = self._call.source
         is_shared = not state.is_uncached and not _is_overriding()
         if source is None:
             is_shared &= not kernel_key.backend_key(self._context.faults)  # A key of IR has none of our additions.
         else:
             is_shared &= kernel_key.has_full_key(source, self._context.faults)
-            if arch := getattr(caller.f_locals.get("target"), "arch", None):
+            if arch := getattr(self._call.target, "arch", None):
                 self._context.gpu = gpu_name(arch)
             self._is_generated = miss_reasons.is_generated(source)
         is_verified = self._context.settings.verify
         if state.wants_key_only:
-            raise KeyFound(entry_key if is_shared and not is_verified else None)
+            raise KeyFound(entry_key if is_shared and not is_verified else None, self._call)
         if not is_shared:
             return None
         if is_verified:  # Triton's folder is then this rank's own.
@@ -83,9 +81,9 @@ class SharedCacheManager(CacheManager):  # type: ignore[misc]
             return FileCacheManager(self.key).get_group(filename)  # type: ignore[no-any-return]
         if state.claimed and state.claimed.key == entry_key:
             self._is_candidate = True
-            entry, why = self._begin(state.claimed, filename, caller), miss_reasons.CANDIDATE
+            entry, why = self._begin(state.claimed, filename), miss_reasons.CANDIDATE
         else:
-            entry = self._get_or_claim(entry_key, filename, caller)
+            entry = self._get_or_claim(entry_key, filename)
             why = miss_reasons.note_kernel(self._context, self.key, source, entry)
         if self._build:
             self._build.why = self._build.why or why
@@ -95,7 +93,8 @@ class SharedCacheManager(CacheManager):  # type: ignore[misc]
         files = {file: self._files[file] for file in group if file in self._files}
         has_ir_override = b'"ir_override": "' in files.get(filename, b"")  # The key has its path, not its content.
         if self._build and has_ir_override:
-            self._end(self._build).abandon(RuntimeError("its IR comes from a file, so each rank compiles it"))
+            self._build.abandon(RuntimeError("its IR comes from a file, so each rank compiles it"))
+            self._build = None
         if self._to_verify and not has_ir_override:
             verification.compare_or_publish(self._context, self._to_verify, files)
             paths = _write_group(FileCacheManager(self.key), files, filename)
@@ -116,7 +115,7 @@ class SharedCacheManager(CacheManager):  # type: ignore[misc]
         # Triton 2.3 keeps the launchers of several kernels under one key.
         name = f"{self.key}-{hashlib.sha256(filename.encode()).hexdigest()[:8]}"
         entry_key = EntryKey(name, f"launcher {printable(filename)}", EntryKind.LAUNCHER)
-        entry = self._get_or_claim(entry_key, filename, _caller())
+        entry = self._get_or_claim(entry_key, filename)
         return entry.paths()[filename] if entry else None
 
     def put(self, data: Any, filename: str, binary: bool = True) -> str:
@@ -124,14 +123,14 @@ class SharedCacheManager(CacheManager):  # type: ignore[misc]
             if filename.endswith(".so"):
                 return self._finish({filename: data}, filename).paths()[filename]
             return str(self._stock_manager().put(data, filename, binary=binary))
-        if self._is_candidate and self._context.pool.closed:
+        if self._is_candidate and self._context.queue.closed:
             raise Cancelled
         # Printing IR holds the GIL, which the pool's other threads need.
         if self._context.keeps_ir or not (self._is_candidate and ir.is_ir(filename)) or ir.is_read_back():
             self._files[filename] = data if isinstance(data, bytes) else str(data).encode()
         if self._build:
             self._build.progress()
-        return str(self._context.cache.root / self.key / filename)
+        return str(self._context.root / self.key / filename)
 
     def _group_of(self, entry: Entry, filename: str) -> dict[str, str]:
         if self._is_generated:
@@ -140,32 +139,26 @@ class SharedCacheManager(CacheManager):  # type: ignore[misc]
 
     def _write_ir_file(self, filename: str) -> str:
         """With `USE_IR_LOC` Triton asks for a file in mid-compile, and puts its path into the binary."""
-        (folder := self._context.cache.root / ".ir" / self.key).mkdir(parents=True, exist_ok=True)
+        (folder := self._context.root / ".ir" / self.key).mkdir(parents=True, exist_ok=True)
         write_atomic(folder / filename, self._files[filename])
         return str(folder / filename)
 
-    def _get_or_claim(self, entry_key: EntryKey, filename: str, caller: FrameType) -> Entry | None:
-        open_builds.current().abandon_own(entry_key=entry_key)
-        outcome = self._context.cache.get_or_claim(entry_key)
-        return outcome if isinstance(outcome, Entry) else self._begin(outcome, filename, caller)
+    def _get_or_claim(self, entry_key: EntryKey, filename: str) -> Entry | None:
+        outcome = self._context.cache.get_or_claim(entry_key, self._call.scope)
+        return outcome if isinstance(outcome, Entry) else self._begin(outcome, filename)
 
-    def _begin(self, build: Build, filename: str, caller: FrameType) -> Entry | None:
+    def _begin(self, build: Build, filename: str) -> Entry | None:
         """Start a build, unless the user's own cache has the result."""
-        self._build = build
-        open_builds.current().add(build, caller)
         if files := self._read_user_cache(filename):
-            return self._end(build).publish(files, built=False)
+            return build.publish_found(Entry.in_memory(files))
+        self._build = build
         return None
 
-    def _end(self, build: Build) -> Build:
-        self._build = None
-        open_builds.current().remove(build)
-        return build
-
     def _finish(self, files: dict[str, bytes], filename: str) -> Entry:
-        if self._build is None:  # The kernel is not to be shared, or TRITON_ALWAYS_COMPILE forced a rebuild.
+        build, self._build, self._files = self._build, None, {}  # Triton goes on to read the files from the disk.
+        if build is None:  # The kernel is not to be shared, or TRITON_ALWAYS_COMPILE forced a rebuild.
             return self._context.cache.unshared(files)
-        entry = self._end(self._build).publish(files)
+        entry = build.publish(files)
         self._write_user_cache(entry, filename)
         return entry
 
@@ -191,18 +184,6 @@ def _write_group(manager: Any, files: dict[str, bytes], group: str | None) -> di
     if group:
         manager.put_group(group, paths)
     return paths
-
-
-def _caller() -> FrameType:
-    """The frame of the Triton function that called us. After a miss, the build lasts as long as that frame runs."""
-    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(2))]
-    return next((frame for frame in frames if str(frame.f_globals.get("__name__")).startswith("triton.")), frames[0])
-
-
-def _source_in(caller: FrameType) -> Any:
-    """The source that Triton is compiling, which it never passes to its cache. `None` for a compile from IR."""
-    source = caller.f_locals.get("src") if caller.f_code.co_name == "compile" else None
-    return source if hasattr(source, "fn") else None
 
 
 def _is_overriding() -> bool:

@@ -12,18 +12,19 @@ import threading
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from multiprocessing.connection import Connection
 from typing import Any
 
 from .. import ir
 from ..context import CompileContext
 from ..pool import ttgir, worker
+from ..pool.processes import Worker, WorkerStoppedError
 from ..pool.ttgir import Needs
 from . import kernel_key
 from .compile_state import Cancelled
 
 Stage = Callable[[Any, dict[str, Any]], Any]
 _MLIR_STAGES = ["ttir", "ttgir", "llir"]  # They pass a module on, and so run in one process. Later ones pass text.
+_MAX_WORKERS = 3  # For one compile. If all of them stop, it counts as a crash.
 _BACK_END_OPTIONS = frozenset({"num_warps", "num_stages"})
 
 
@@ -37,7 +38,9 @@ class CandidateCompile:
     on_crash: Callable[[], None]
     is_background: bool
     _options: Any = None
-    _connection: Connection | None = None
+    _worker: Worker | None = None
+    _setup: worker.Setup | None = None
+    _input: tuple[Any, dict[str, Any]] | None = None  # The module and metadata that the worker was given.
     _resources: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
     @contextlib.contextmanager
@@ -53,8 +56,8 @@ class CandidateCompile:
         if kernel_key.backend_key(self.context.faults):  # It was patched after this compile was queued.
             raise Cancelled
         if self.context.workers.is_enabled and (names := _stages_for_worker(backend, stages, options)):
-            self._connection = self._connect(backend, options, arguments, names)
-            if self._connection:
+            self._connect(backend, options, arguments, names)
+            if self._worker:
                 stages.update({name: functools.partial(self._in_worker, name) for name in names})
                 return
         if self.should_stop and "ttgir" in stages and not _is_altered(options):
@@ -62,12 +65,12 @@ class CandidateCompile:
 
     def front_end(self, make_ir: Callable[..., Any], source: Any, /, *args: Any, **kwargs: Any) -> Any:
         """The module as text, for a worker. It is reused if the front end did not read the options that differ."""
-        if not self._connection:
+        if not self._worker:
             return make_ir(source, *args, **kwargs)
         options = self._options
         others = {name: value for name, value in vars(options).items() if name not in _BACK_END_OPTIONS}
         with self.context.front_end_lock:
-            if self.context.pool.closed:
+            if self.context.queue.closed:
                 raise Cancelled
             if (key := (source.hash(), repr(others))) in self.front_ends:
                 return self.front_ends[key]
@@ -77,30 +80,44 @@ class CandidateCompile:
                 self.front_ends[key] = text
             return text
 
-    def _connect(self, backend: Any, options: Any, arguments: tuple[Any, ...], names: list[str]) -> Connection | None:
+    def _connect(self, backend: Any, options: Any, arguments: tuple[Any, ...], names: list[str]) -> None:
         workers = self.context.workers
         with self.context.faults.guard("starting a compile worker", "candidates compile on threads"):
             try:
-                setup = worker.Setup(
+                self._setup = worker.Setup(
                     *(backend.target, dict(vars(options)), arguments, names, worker.fingerprint(backend, options)),
                     *(dict(os.environ), _knobs(), bool(self.should_stop), self.is_background),
                 )
-                return self._resources.enter_context(workers.worker(setup))
+                self._worker = self._resources.enter_context(workers.worker(self._setup))
             except Exception:
-                if self.context.pool.closed:
+                if self.context.queue.closed:
                     raise Cancelled from None
                 workers.is_enabled = False
                 raise
-        return None
+
+    def _result_of(self, name: str) -> worker.StageResult | str:
+        """A worker that has stopped is ended, and another begins again at the first stage."""
+        assert self._worker and self._setup
+        to_skip = 0
+        for _ in range(_MAX_WORKERS):
+            try:
+                if name == _MLIR_STAGES[0] or to_skip:
+                    self._worker.send(self._input)
+                for _ in range(to_skip):
+                    self._worker.receive()
+                return self._worker.receive()  # type: ignore[no-any-return]
+            except WorkerStoppedError:
+                self._worker.end()
+                self._worker = self._resources.enter_context(self.context.workers.worker(self._setup))
+                to_skip = self._setup.stages.index(name)
+        raise EOFError
 
     def _in_worker(self, name: str, module: Any, metadata: dict[str, Any]) -> str | bytes:
-        assert self._connection
+        self._input = self._input or (module, dict(metadata))
         try:
-            if name == _MLIR_STAGES[0]:
-                self._connection.send((module, metadata))
-            result: worker.StageResult | str = self.context.workers.receive(self._connection)
+            result = self._result_of(name)
         except (EOFError, OSError):
-            if not self.context.pool.closed:
+            if not self.context.queue.closed:
                 self.on_crash()
             raise Cancelled from None
         if isinstance(result, str):

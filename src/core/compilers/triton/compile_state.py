@@ -1,21 +1,37 @@
-"""Per-thread flags that tell the cache manager how to treat a compile, which Triton's interface cannot pass on."""
+"""The wrappers around Triton's compile and its build of a launcher. Every claim that Triton causes ends with one.
+
+They also carry to the cache manager what Triton's interface cannot: the source, and how to treat this compile.
+"""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from ...shared_cache import Build, EntryKey
+from ...entries import Build, EntryKey
 from ...utils.signals import suppress
-from ..error_notes.explain import explain
-from . import open_builds
+from ..context import current_context
+from ..error_notes import explain
 
 _T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of a function of Triton's that asks the cache, and builds after a miss."""
+
+    scope: contextlib.ExitStack
+    source: Any = None  # `None` for a launcher, and for a compile from IR.
+    target: Any = None
+    repeat: Callable[[], object] = bool  # Makes the same call, on any thread.
 
 
 class _ThreadState(threading.local):
     """The flags of one thread. Each is set by one of the functions below."""
 
+    call: Call | None = None
     claimed: Build | None = None
     wants_key_only = False
     is_uncached = False
@@ -26,34 +42,43 @@ state = _ThreadState()
 
 
 class KeyFound(BaseException):
-    """Raised to leave Triton's compile as soon as it has computed the key."""
+    """Raised to leave Triton's compile as soon as it has computed the key. That is `None` if it is not to be shared."""
 
-    def __init__(self, entry_key: EntryKey | None) -> None:
-        self.entry_key = entry_key
+    def __init__(self, key: EntryKey | None, call: Call) -> None:
+        self.key, self.call = key, call
 
 
 class Cancelled(BaseException):
     """Raised to leave a candidate's compile between two stages, because it cannot win or the job is closing."""
 
 
-def key_of(compile_it: Callable[[], object]) -> EntryKey | None:
-    """The key of the entry that a compile would produce, found without compiling."""
+def around_compile(original: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
+    given = dict(zip(("src", "target"), args, strict=False)) | kwargs
+    source = given["src"] if hasattr(given.get("src"), "fn") else None
+    with _calling(source, given.get("target"), functools.partial(around_compile, original, *args, **kwargs)):
+        # The note is added within the scope, so that the ranks which wait for this build are told the cause.
+        return explain.explaining(original, *args, **kwargs)
+
+
+def around_launcher_build(original: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
+    with _calling():
+        return original(*args, **kwargs)
+
+
+def first_compile_of(action: Callable[[], object]) -> tuple[EntryKey, Call] | None:
+    """Run `action` up to its first compile, and leave it there. `None` if it needs none, or none that is shared."""
     try:
-        with _with_flag("wants_key_only", True):
-            compile_it()
+        with _with_flag("wants_key_only", True), explain.silenced():
+            action()
     except KeyFound as found:
-        return found.entry_key
+        return (found.key, found.call) if found.key else None
     return None
 
 
 def compile_claimed(build: Build, compile_it: Callable[[], object]) -> None:
-    """Compile an autotune candidate whose claim is already held."""
-    try:
-        with build.abandoned_on_error(), _with_flag("claimed", build), suppress(Cancelled):
-            compile_it()
-    finally:
-        open_builds.current().remove(build)
-        build.abandon()
+    """Compile a kernel whose claim is already held."""
+    with _with_flag("claimed", build), suppress(Cancelled):
+        compile_it()
 
 
 def uncached() -> contextlib.AbstractContextManager[None]:
@@ -66,16 +91,12 @@ def tuning() -> contextlib.AbstractContextManager[None]:
     return _with_flag("is_tuning", True)
 
 
-def abandon_on_error(original: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
-    """The hook around a step of a build. An error gets its note, and ends this thread's claims."""
-    try:
-        return original(*args, **kwargs)
-    except BaseException as error:
-        try:
-            explain(error)  # First, so that the ranks which wait for this build are told the cause.
-        finally:
-            open_builds.current().abandon_own(error)
-        raise
+@contextlib.contextmanager
+def _calling(*facts: Any) -> Iterator[None]:
+    with contextlib.ExitStack() as scope, _with_flag("call", Call(scope, *facts)):
+        if context := current_context():
+            scope.enter_context(context.stats.span("compiling_s"))
+        yield
 
 
 @contextlib.contextmanager

@@ -27,6 +27,8 @@ def install_in_worker() -> None:
 def install(patches: Patches) -> None:
     global _installed
     _installed = patches
+    patches.apply(patch_table.KERNEL_COMPILE, compile_state.around_compile)
+    patches.apply(patch_table.LAUNCHER_BUILD, compile_state.around_launcher_build)
     patches.apply(patch_table.KERNEL_NAME, kernel_key.source_hash)
     patches.apply(patch_table.KERNEL_CACHE, cache_manager.manager_for)
     patches.apply(patch_table.LAUNCHER_CACHE, cache_manager.manager_for)
@@ -35,7 +37,7 @@ def install(patches: Patches) -> None:
     patches.apply(patch_table.FRONT_END, _make_ir)
     patches.apply(patch_table.STAGES, _add_stages)
     patches.apply(patch_table.LAZY_IR, _with_lazy_ir)
-    error_hooks.install(patches, compile_state.abandon_on_error)
+    error_hooks.install(patches)
     # Triton 2.3 puts the text of a frozenset in its key, whose order differs in every process.
     patches.with_targets(patch_table.ORDERED_KEY, lambda module, name: patches.set(module, name, tuple))
     # And a launcher's key has tuples after a compile, but lists after a cache hit.
@@ -50,20 +52,19 @@ def compiled_so_far() -> int:
 def _binary_folder(original: Callable[[Any], str], device: Any) -> str:
     """Inductor reads and writes binaries with no call to the cache manager."""
     context = sharing_context()
-    return str(context.cache.root) if context and not context.settings.verify else original(device)
+    return str(context.root) if context and not context.settings.verify else original(device)
 
 
 def _make_ir(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if candidate := candidate_stages.current():
-        original = functools.partial(candidate.front_end, original)
-    return compile_state.abandon_on_error(original, *args, **kwargs)
+        return candidate.front_end(original, *args, **kwargs)
+    return original(*args, **kwargs)
 
 
 def _add_stages(original: Callable[..., Any], backend: Any, stages: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-    result = compile_state.abandon_on_error(original, backend, stages, *args, **kwargs)
+    result = original(backend, stages, *args, **kwargs)
     if (candidate := candidate_stages.current()) and not kwargs:
         candidate.replace_stages(backend, stages, *args)
-    stages.update({name: functools.partial(compile_state.abandon_on_error, stage) for name, stage in stages.items()})
     return result
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import triton
 
 from ...cache.node_cache import Entry
-from ...reporting.phases import FIRST_USE
+from ...recorder.phases import FIRST_USE
 from ...utils.files import write_atomic
 from ...utils.signals import suppress
 from ..context import CompileContext
@@ -36,7 +36,7 @@ def note_kernel(context: CompileContext, key: str, source: Any, entry: Entry | N
         is_new, arguments = entry is None or context.cache.is_from_this_job(entry), _arguments(source)
         note_if_late(context, f"kernel {source.name}", arguments, is_new=is_new, warn=entry is None)
         if entry is None:
-            return _why_missed(context.cache.root, key, source, arguments)
+            return _why_missed(context.root, key, source, arguments)
     return ""
 
 

@@ -4,9 +4,10 @@ import json
 import re
 import struct
 from collections.abc import Iterator
+from contextlib import ExitStack
 
 from ...cache.entry import Files
-from ...shared_cache import Build, EntryKey
+from ...entries import Build, EntryKey
 from .. import verify
 from ..context import CompileContext
 
@@ -24,12 +25,13 @@ _INSTRUCTION_BYTES = 16
 
 
 def compare_or_publish(context: CompileContext, key: EntryKey, files: Files) -> None:
-    with context.faults.guard("verifying a kernel", "it is not compared"), context.without_grace():
-        outcome = context.cache.get_or_claim(key)
+    guard = context.faults.guard("verifying a kernel", "it is not compared")
+    with guard, context.peers.without_grace(), ExitStack() as scope:
+        outcome = context.cache.get_or_claim(key, scope)
         if isinstance(outcome, Build):
             outcome.publish(files)
             return
-        context.stats.add(key.kind.value)
+        context.stats.add(key.row.counter)
         own, received = _parts(files), _parts(outcome.files)
         if received.keys() & _TEXT_STAGES:  # An entry without IR leaves only its instructions to compare.
             own.pop("machine code", None)

@@ -12,7 +12,7 @@ import collections, time, compile_once
 from compile_once.core.compilers.context import current_context
 
 compile_once.activate()
-pool = current_context().pool
+pool = current_context().queue
 
 def finish_a_compile():
     while not pool.closed:

@@ -10,18 +10,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.distributed import TCPStore
 
-from compile_once.core.compilers.pool.queue import CompileQueue, Priority, Runner
-from compile_once.core.compilers.pool.threads import CompileThreadPool
+from compile_once.core.compilers.pool.board import Board, Runner
+from compile_once.core.compilers.pool.queue import CompileQueue, Priority
 from compile_once.core.distributed.blobs import CHUNK_BYTES
 from compile_once.core.distributed.store import RankInfo, StoreClient
+from compile_once.core.entries import Peers
 from compile_once.core.exchange.task_board import TaskBoard
-from compile_once.core.reporting.stats import Stats
+from compile_once.core.recorder.stats import Stats
 from compile_once.core.utils.faults import Faults
 from rig.exchange import Member
 from rig.ranks import wait_until
 from rig.store import store_client
 
 pytestmark = pytest.mark.any_stack
+ON_THE_BOARD = [Priority.NOW, Priority.GRAPH, Priority.EARLY_GRAPH, Priority.GUESS]
 
 
 class Job(contextlib.ExitStack):
@@ -34,10 +36,9 @@ class Job(contextlib.ExitStack):
     def _rank(self, folder, index, ranks, share_work):
         member = Member(StoreClient(RankInfo("127.0.0.1", self.server.port, index, ranks), 5), folder / str(index))
         self.callback(member.leave)
-        membership = SimpleNamespace(rank=index, claims=member.cache.get_claims, wait_timeout_s=lambda: 100)
-        pool = CompileThreadPool(lambda: 1, Stats())
-        queue = CompileQueue(pool, membership, Faults(strict=True), share_work=share_work)
-        self.callback(wait_until, lambda: not queue._thread)
+        queue = CompileQueue(member.peers, member.stats, member.faults)
+        board = Board(queue, member.peers, member.faults, share_work=share_work)
+        self.callback(wait_until, lambda: not board._task or board._task.has_ended)
 
         def run(task):
             self.before(index, task)
@@ -46,10 +47,10 @@ class Job(contextlib.ExitStack):
         runner = Runner(run, None, limit=1)
         return SimpleNamespace(
             client=member.client,
-            helping=lambda: queue.open(runner, is_idle=True),
-            lowering=lambda: queue.open(runner, is_idle=False),
-            post=lambda tasks, priority=Priority.GRAPH: queue.post(runner, tasks, str, priority),
-            finish=lambda batches: queue.finish(runner, batches, lambda: None),
+            helping=lambda: board.open(runner, is_idle=True),
+            lowering=lambda: board.open(runner, is_idle=False),
+            post=lambda tasks, priority=Priority.GRAPH: board.post(runner, tasks, str, priority),
+            finish=lambda batches: board.finish(runner, batches, lambda: None),
         )
 
 
@@ -78,12 +79,12 @@ def test_each_task_runs_once_whichever_ranks_post_it(tmp_path_factory, batches, 
 
 def test_an_idle_rank_takes_what_is_needed_first_and_one_that_is_lowering_takes_nothing(tmp_path):
     with Job(tmp_path, 2) as job, job.ranks[0].lowering():
-        for priority in reversed(Priority):
+        for priority in reversed(ON_THE_BOARD):
             job.ranks[0].post([priority.name], priority)
-        wait_until(lambda: job.ranks[0].client.add("0/tasks//last", 0) == len(Priority), 20)
+        wait_until(lambda: job.ranks[0].client.add("0/tasks//last", 0) == len(ON_THE_BOARD), 20)
         with job.ranks[1].helping():
-            wait_until(lambda: len(job.ran) == len(Priority), 20)
-    assert job.ran == [(1, priority.name) for priority in Priority]
+            wait_until(lambda: len(job.ran) == len(ON_THE_BOARD), 20)
+    assert job.ran == [(1, priority.name) for priority in ON_THE_BOARD]
 
 
 @pytest.mark.parametrize("why", ["the store is lost", "share_work=False"])
@@ -101,10 +102,11 @@ def test_a_queue_that_keeps_failing_keeps_no_rank_waiting():
         raise ValueError("a fault of ours")
 
     membership = SimpleNamespace(rank=0, claims=fail, wait_timeout_s=lambda: 10_000)
-    queue = CompileQueue(CompileThreadPool(lambda: 1, Stats()), membership, Faults(strict=False), share_work=True)
-    runner = Runner(print, None, limit=1)
-    queue.finish(runner, batches := queue.post(runner, ["a"], str, Priority.NOW), lambda: None)
-    assert batches[0].has_tasks_left
+    peers, ran = Peers(membership, Stats(), faults := Faults(strict=False)), []
+    board = Board(CompileQueue(peers, Stats(), faults), peers, faults, share_work=True)
+    runner = Runner(ran.append, None, limit=1)
+    board.finish(runner, board.post(runner, ["a"], str, Priority.NOW), lambda: None)
+    assert ran == ["a"]
 
 
 @settings(max_examples=25)

@@ -1,5 +1,6 @@
 """Candidates compile in worker processes. Compiles are counted at `ptxas`."""
 
+import contextlib
 import json
 import os
 import signal
@@ -241,3 +242,30 @@ def test_in_a_warm_up_a_rank_that_compiles_nothing_prepares_only_the_candidates_
         return prepared
 
     assert cluster.run(scenario, ranks=2, nodes=2).values == [{32, 64, 128}, {32}]
+
+
+@pytest.mark.parametrize(("victim", "background"), [("$caller", False), ("$$", True), ("server", False)])
+def test_a_process_that_stops_is_ended_and_its_candidate_still_competes(cluster, victim, background):
+    """The deadline is an hour. `$caller` is the worker, and `$$` its assembler."""
+
+    def scenario(rank):
+        stop = f"mkdir stopped 2>/dev/null && echo {victim} > victim && kill -STOP {victim}"
+        assembler.install(rank, before=":" if victim == "server" else stop)
+        rank.gpu.milliseconds = lambda launch: 1 / launch.BLOCK
+        with compile_once.activate(wait_timeout_s=3600, background_tuning=background):
+            tuner = kernels.tuned(kernels.configs((32, 64)))
+            if victim == "server":
+                kernels.launch_tuned(kernels.tuned(kernels.configs((16, 128))))
+                (server,) = psutil.Process().children()
+                server.suspend()
+                (rank.run / "victim").write_text(str(server.pid))
+            if background:  # The provisional candidate is compiled in the rank, whose assembler must not stop.
+                (rank.run / "stopped").mkdir()
+                kernels.scale[(1,)](torch.ones(32), 32, TAG=0, **tuner.configs[0].all_kwargs())
+                (rank.run / "stopped").rmdir()
+            wait_until(lambda: kernels.launch_tuned(tuner) == 64, 60)
+            with contextlib.suppress(psutil.NoSuchProcess):
+                stopped = psutil.Process(int((rank.run / "victim").read_text()))
+                wait_until(lambda: has_ended(stopped), 20)
+
+    assert not cluster.run(scenario, env={"COMPILE_ONCE_STRICT": "0"}, timeout_s=90).warnings

@@ -135,7 +135,7 @@ def _find(context: CompileContext, trace: _Trace, key: str, look_up: Callable[[]
         _note_not_archived(context, str(reason))
     _unsaved[:] = [*_unsaved[-_MAX_UNSAVED:], trace]
     for file in _candidates(context, trace):
-        with folder.showing_only(key, file, context.cache.run_dir):
+        with folder.showing_only(key, file, context.run_dir):
             found = look_up()
         if found is None:
             continue
@@ -147,7 +147,7 @@ def _find(context: CompileContext, trace: _Trace, key: str, look_up: Callable[[]
         if file.record:
             donated_buffers.allow_retain_graph(entry)
         return found
-    with folder.showing_only(key, None, context.cache.run_dir):
+    with folder.showing_only(key, None, context.run_dir):
         return None if context.settings.verify else look_up()  # The user may have a remote cache.
 
 
@@ -164,7 +164,7 @@ def _candidates(context: CompileContext, trace: _Trace) -> Iterator[GraphFile]:
         yield file
     if name is None:
         return
-    while context.graph_archive and trace.variant < cache.MAX_VARIANTS:
+    while cache.can_be_restored(context) and trace.variant < cache.MAX_VARIANTS:
         key = cache.entry_key(name.entry(trace.variant), _LABEL)
         entry = shared.get(key)
         if entry is None:
@@ -187,8 +187,8 @@ def _save(original: Callable[..., None], key: str, entry: Any, remote: bool) -> 
             record = _prepare(context, trace, entry)
     with folder.recording(record):
         original(key, entry, remote)
-    if context and record and record.entry and cache.is_archived(context):
-        cache.cache_of(context).upload(cache.entry_key(record.entry, _LABEL))
+    if context and record and record.entry:
+        cache.keep_for_later_jobs(context, cache.entry_key(record.entry, _LABEL))
 
 
 def _prepare(context: CompileContext, trace: _Trace, entry: Any) -> GraphRecord | None:
@@ -220,7 +220,7 @@ def _key_of(part: Any) -> str:
 
 
 def _note_not_archived(context: CompileContext, reason: str) -> None:
-    if context.graph_archive and reason not in context.not_archived:
+    if cache.can_be_restored(context) and reason not in context.not_archived:
         context.not_archived.append(reason)
-        if context.membership.rank == 0:
+        if context.rank == 0:
             log.debug("a later job traces a graph again, as %s", reason)

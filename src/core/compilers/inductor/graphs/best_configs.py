@@ -8,14 +8,15 @@ winners from the archive one by one. So the entry only saves time.
     best_configs.json    {"format": 1, "files": {<path in Inductor's folder>: <text>, ...}}
 """
 
+import contextlib
 import json
 import os
 import re
 from pathlib import Path
 from typing import Any
 
+from ....entries import Entry, EntryKey, EntryKind
 from ....errors import DamagedEntryError
-from ....shared_cache import EntryKey, EntryKind
 from ....utils.files import digest_of, read_if_possible
 from ...context import CompileContext
 from ..cache_dir import codecache
@@ -58,8 +59,10 @@ def publish_finished(context: CompileContext) -> None:
             if all(map(os.path.exists, paths)):
                 del context.awaited_configs[entry]
                 texts = {f"{path.parent.name}/{path.name}": (read_if_possible(path) or b"").decode() for path in paths}
-                if all(texts.values()) and (build := context.cache.try_claim(_key_of(entry))):
-                    build.publish({FILE: json.dumps({"format": FORMAT, "files": texts}).encode()}, built=False)
+                files = {FILE: json.dumps({"format": FORMAT, "files": texts}).encode()}
+                with contextlib.ExitStack() as scope:
+                    if all(texts.values()) and (build := context.cache.try_claim(_key_of(entry), scope)):
+                        build.publish_found(Entry.in_memory(files))
 
 
 def parse(data: bytes) -> dict[str, str]:

@@ -4,9 +4,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ....cache.graph_record import GraphRecord
-from ....cache.usage import Usage
-from ....distributed import launcher, process_group
-from ....shared_cache import EntryKey, EntryKind, SharedCache
+from ....entries import EntryKey, EntryKind, SharedCache
+from ....entries.kinds import Home
 from ...context import CompileContext
 from .. import bundles
 from ..cache_dir import folder_of_key
@@ -15,40 +14,35 @@ from .folder import GraphFile, GraphFolder
 from .name import GraphName
 
 MAX_VARIANTS = 16
-_MAX_LISTED = 1000
 
 Found = tuple[Any, dict[str, Any]]  # What Inductor's look-up returns: the graph or `None`, and facts for its logs.
 
 
 def cache_of(context: CompileContext) -> SharedCache:
-    if context.graph_cache is None:
-        kernels = context.cache
-        context.graph_cache = SharedCache(
-            kernels.root,
-            kernels.run_dir,
-            stats=kernels.stats,
-            faults=kernels.faults,
-            get_claims=kernels.get_claims,
-            wait_timeout_s=kernels.wait_timeout_s,
-            to_send=dict,
-            since=kernels.since,
-            archive=context.graph_archive.read if context.graph_archive else None,
-            usage=Usage(kernels.root.parent, kernels.run_dir),
-            node_cache_class=GraphFolder,
-        )
-    return context.graph_cache
+    """The shared cache, which is told here where a node keeps its graphs."""
+    places = context.cache.places[Home.GRAPHS]
+    if not isinstance(places.node, GraphFolder):
+        places.node = GraphFolder(context.root, context.usage)
+    return context.cache
 
 
 def entry_key(entry: str, label: str) -> EntryKey:
     return EntryKey(entry, label, EntryKind.GRAPH)
 
 
-def listed_names() -> list[str]:
-    return folder.newest_entries(_MAX_LISTED)
+def can_be_restored(context: CompileContext) -> bool:
+    return context.cache.has_earlier_jobs(EntryKind.GRAPH)
 
 
 def is_archived(context: CompileContext) -> bool:
-    return bool(context.graph_archive) and not context.settings.archive_read_only
+    return context.cache.has_later_jobs(EntryKind.GRAPH)
+
+
+def keep_for_later_jobs(context: CompileContext, key: EntryKey) -> None:
+    """For a graph that torch has just saved, and that no claim covers."""
+    with context.faults.guard("archiving a graph", "a later job makes it again"):
+        if is_archived(context) and (entry := cache_of(context).on_node(key)):
+            context.cache.keep_for_later_jobs(key, entry.files)
 
 
 def files_for(context: CompileContext, key: str, name: GraphName | None) -> Iterator[GraphFile]:
@@ -64,12 +58,10 @@ def files_for(context: CompileContext, key: str, name: GraphName | None) -> Iter
 
 def old_files(context: CompileContext, key: str, name: str, old_key: str | None = None) -> Iterator[GraphFile]:
     """What this script and rank archived in version 1. It may hold variables' values, so it is not passed on."""
-    if context.old_graph_archive:
-        world_size = max(process_group.group_size(), launcher.expected_world_size())
-        old_folder = folder_of_key(old_key or key)
-        for data in context.old_graph_archive.read_old_graphs(old_folder, context.membership.rank, world_size):
-            folder.put(key, data, record := GraphRecord(name))
-            yield GraphFile(data, record, 0.0)
+    for data in context.old_graphs(folder_of_key(old_key or key)):
+        record = GraphRecord(name)
+        folder.put(key, data, record)
+        yield GraphFile(data, record, 0.0)
 
 
 def load_graph(
@@ -81,9 +73,9 @@ def load_graph(
         if file.entry:
             cache.get(entry_key(file.entry, label))  # That counts it, and tells the job that this node has it.
         source = cache.source_of(file.entry or "")
-        is_new_here = file.entry and context.graph_archive and source != "cached"
+        is_new_here = file.entry and can_be_restored(context) and source != "cached"
         has_configs = is_new_here and best_configs.restore(context, str(file.entry))
-        with bundles.counted_as(source), folder.showing_only(key, file, cache.run_dir):
+        with bundles.counted_as(source), folder.showing_only(key, file, context.run_dir):
             found = look_up()
         if found[0] is not None:
             if source == "received":

@@ -23,6 +23,9 @@ from ....cache.entry import Files
 from ....cache.graph_record import GraphRecord
 from ....cache.node_cache import Entry, NodeCache, write_files
 from ....cache.placement import private_name
+from ....cache.usage import Usage
+from ....entries import EntryKey
+from ....entries.places import NodePlace
 from ....errors import DamagedEntryError
 from ....patches import Patches
 from ....utils.files import digest_of, read_if_possible
@@ -34,6 +37,7 @@ from .name import key_in
 _CONTENT, _RECORD = "graph", "record.json"  # The files of an entry.
 _SHOWN = "entry"  # The only file that AOTAutograd reads on torch 2.7. Inductor takes any name.
 _RECORD_BYTES = 1 << 16
+_MAX_LISTED = 1000
 
 
 @dataclass(frozen=True)
@@ -86,16 +90,6 @@ def files_under(key: str, is_wanted: Callable[[GraphRecord | None], bool]) -> It
                     yield file
 
 
-def newest_entries(count: int) -> list[str]:
-    with suppress(OSError):
-        paths = list((inductor_dir() / private_name() / graph_record.FOLDER).iterdir())
-        if len(paths) > count:
-            paths.sort(key=os.path.getmtime, reverse=True)
-        records = (graph_record.parse(read_if_possible(path)) for path in paths[:count])
-        return [record.entry for record in records if record and record.entry]
-    return []
-
-
 def put(key: str, data: bytes, record: GraphRecord) -> None:
     autograd_cache = sys.modules["torch._functorch._aot_autograd.autograd_cache"].AOTAutogradCache
     cache = autograd_cache if is_autograd_key(key) else codecache().FxGraphCache
@@ -128,48 +122,53 @@ def showing_only(key: str, file: GraphFile | None, scratch: Path) -> Iterator[No
         shutil.rmtree(view, ignore_errors=True)
 
 
-class GraphFolder(NodeCache):
-    """Those files as a node cache. `root` holds only its locks."""
+class GraphFolder(NodePlace):
+    """Those files as a place for entries.
+
+    It has no build lock. Another job on the node is not waited for, since nothing shows whether it makes progress.
+    """
+
+    def __init__(self, kernel_root: Path, usage: Usage) -> None:
+        self._locks, self._usage = NodeCache(kernel_root, kernel_root), usage
 
     def has(self, name: str) -> bool:
         return any(record and record.entry == name for _, record in _records_under(key_in(name)))
 
-    def read(self, name: str) -> Entry | None:
+    def peek(self, name: str) -> Entry | None:
         file = next(files_under(key_in(name), lambda record: bool(record and record.entry == name)), None)
         if not file or not file.record or len(file.data) > entry_format.MAX_BYTES - _RECORD_BYTES:
             return None
         self._pin(name)
         cost = f"{file.record.cost_s:.3f}".encode()
         files = {_CONTENT: file.data, _RECORD: file.record.to_bytes(), entry_format.COST: cost}
-        return Entry(self.root, files, file.written_at)
+        return replace(Entry.in_memory(files), written_at=file.written_at)
 
-    def install(self, name: str, files: Files, *, replace: bool = False) -> Entry:
-        file = GraphFile.of_entry(name, files)
+    def put(self, key: EntryKey, files: Files) -> Entry:
+        """Its callers hold the write lock."""
+        file = GraphFile.of_entry(key.name, files)
         assert file.record
-        self._pin(name)
-        if not any(files_under(key_in(name), lambda record: record == file.record)):
-            put(key_in(name), file.data, file.record)
-        return Entry(self.root, files, file.written_at)
+        self._pin(key.name)
+        if not any(files_under(key_in(key.name), lambda record: record == file.record)):
+            put(key_in(key.name), file.data, file.record)
+        return Entry.in_memory(files)
 
-    def write_lock(self, name: str) -> contextlib.AbstractContextManager[bool]:
-        return super().write_lock(_lock_name(name))
+    def newest(self, count: int) -> list[str]:
+        count = min(count, _MAX_LISTED)
+        with suppress(OSError):
+            paths = list((inductor_dir() / private_name() / graph_record.FOLDER).iterdir())
+            if len(paths) > count:
+                paths.sort(key=os.path.getmtime, reverse=True)
+            records = (graph_record.parse(read_if_possible(path)) for path in paths[:count])
+            return [record.entry for record in records if record and record.entry]
+        return []
 
-    def try_write_lock(self, name: str) -> contextlib.AbstractContextManager[bool]:
-        return super().try_write_lock(_lock_name(name))
-
-    def build_lock(self, name: str, timeout_s: float) -> contextlib.AbstractContextManager[bool]:
-        """Another job on the node is not waited for, since nothing shows whether it makes progress."""
-        return contextlib.nullcontext(True)
+    def write_lock(self, name: str, *, wait: bool = True) -> contextlib.AbstractContextManager[bool]:
+        """Graphs share a few lock files, since eviction removes only those of kernels."""
+        return self._locks.write_lock(f"graphs-{digest_of(name.encode())[0]}", wait=wait)
 
     def _pin(self, name: str) -> None:
         """The pins are also the list from which rank 0 learns what to archive."""
-        if self._usage:
-            self._usage.pin(name, self.root / name)
-
-
-def _lock_name(name: str) -> str:
-    """Graphs share a few lock files, since eviction removes only those of kernels."""
-    return f"graphs-{digest_of(name.encode())[0]}"
+        self._usage.pin(name, self._locks.root / name)
 
 
 def _records_under(key: str) -> list[tuple[Path, GraphRecord | None]]:

@@ -1,4 +1,11 @@
-"""One call of Inductor's compiler for one graph: find the graph on the node, receive it, or lower it for all."""
+"""The way of one graph, which is one call of Inductor's compiler. The hooks in `hooks.py` call these in order.
+
+1. `set_key` names the graph, if it is plain.
+2. `find` looks on the node, in the archive and among the peers. If no one has the graph, this rank claims it.
+3. `begin_lowering` lets the other ranks compile its kernels while Inductor generates them.
+4. `record` and `publish` hand the saved graph to the ranks that wait.
+5. `running`, which is around all of these, ends the claim if nothing else has.
+"""
 
 import contextlib
 import dataclasses
@@ -10,10 +17,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ....cache.graph_record import GraphRecord
-from ....cache.node_cache import Entry
-from ....exchange.claims import Claims
-from ....exchange.records import State
-from ....shared_cache import JOB_ONLY, Build, EntryKey
+from ....entries import Build, Entry, EntryKey, State
 from ....utils.log import log
 from ... import verify
 from ...context import CompileContext
@@ -68,7 +72,7 @@ class Lowering:
     def __post_init__(self) -> None:
         direction = "backward" if self.options.get("is_backward") else "forward"
         self.label = f"the {direction} of graph {self.options.get('graph_id')}"
-        self._cache = cache.cache_of(self.context)
+        self._cache, self._peers = cache.cache_of(self.context), self.context.peers
         self._claim: tuple[Build, Watchdog] | None = None
         self._scope = contextlib.ExitStack()
         self._began_at = time.monotonic()
@@ -76,16 +80,16 @@ class Lowering:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         outer, _thread.lowering = _thread.lowering, self
-        try:
-            with self._scope:
+        with self._scope:
+            try:
                 yield
-        except BaseException as error:
-            # An early lowering's error may come of its wrong guess, so the ranks that need the graph still share it.
-            self.end_claim(None if backward.is_early() else error)
-            raise
-        finally:
-            _thread.lowering = outer
-            self.end_claim(RuntimeError("Inductor did not save the graph, or it is too large to send"))
+            except BaseException as error:
+                # An early lowering's error may come of a wrong guess, so the ranks that need the graph still share it.
+                self.end_claim(None if backward.is_early() else error)
+                raise
+            finally:
+                _thread.lowering = outer
+                self.end_claim(RuntimeError("Inductor did not save the graph, or it is too large to send"))
 
     def set_key(self, key: str) -> None:
         try:
@@ -107,22 +111,25 @@ class Lowering:
         remote = self._look_up_remote(look_up)
         if remote[0] is not None or not self.name:
             return remote
-        claims = self.context.membership.claims()
+        has_peers = self._peers.are_connected()
         # The archive is asked first. A rank that saw the graph claimed for that would lower the backward meanwhile.
-        if (self.context.graph_archive or not claims) and (found := self._restore(look_up)):
+        if (cache.can_be_restored(self.context) or not has_peers) and (found := self._restore(look_up)):
             return found
-        return (self._receive_or_claim(claims, look_up) if claims else None) or remote
+        if has_peers and (found := self._receive_or_claim(look_up)):
+            return found
+        return remote
 
     def claim_early(self, look_up: LookUp) -> Found:
         """A miss. Leaves the early lowering instead if anyone has the graph, or is lowering it."""
-        claims = self.context.membership.claims()
-        if not (self.key and self.name and claims) or any(cache.files_for(self.context, self.key, self.name)):
+        if not (self.key and self.name and self._peers.are_connected()):
+            raise backward.Done
+        if any(cache.files_for(self.context, self.key, self.name)):
             raise backward.Done
         key = self._variant(0)
-        build = self._cache.try_claim(key) if is_gpu_idle() else None
+        build = self._cache.try_claim(key, self._scope) if is_gpu_idle() else None
         if not build:
             raise backward.Done
-        wanted, leave = demand.Demand(claims, key.name), backward.leaver()
+        wanted, leave = demand.Demand(self._peers, key.name), backward.leaver()
         self._hold(build, on_tick=lambda: leave() if wanted.has_ended() else None)
         remote = self._look_up_remote(look_up)
         if remote[0] is not None:
@@ -133,7 +140,7 @@ class Lowering:
         """No cache has the graph, so this rank generates its code."""
         self._began_at = time.monotonic()
         self._scope.enter_context(compile_tasks.lowering(self.context, is_early=backward.is_early()))
-        self._scope.enter_context(self.context.without_grace())
+        self._scope.enter_context(self.context.peers.without_grace())
         if self.name:
             self._scope.enter_context(rank_use.watching(lambda use: leave_to_every_rank(f"lowering one {use}")))
 
@@ -141,7 +148,7 @@ class Lowering:
         """For `verify`, after lowering. Returns `False` if there is no other graph, so that this one is the job's."""
         assert self.name
         for key in self._variants():
-            outcome = self._cache.get_or_claim(key)
+            outcome = self._cache.get_or_claim(key, self._scope)
             if isinstance(outcome, Build):
                 self._hold(outcome, on_tick=lambda: None)
                 return False
@@ -150,7 +157,7 @@ class Lowering:
             if comparison.guards_hold(received, self.inputs):
                 same_sizes = bool(file.record and file.record.sizes == str(self.name.sizes))
                 own, theirs = (comparison.of_graph(each, same_sizes=same_sizes) for each in (lowered, received))
-                self.context.stats.add(key.kind.value)
+                self.context.stats.add(key.row.counter)
                 verify.compare(self.context, key, own, theirs)
                 return True
         return False
@@ -171,12 +178,12 @@ class Lowering:
         if self.entry and cache.is_archived(self.context):
             best_configs.expect(self.context, self.entry, lowered)
         if not self._claim:
-            if self.entry and cache.is_archived(self.context):
-                self._cache.upload(cache.entry_key(self.entry, self.label))
+            if self.entry:
+                cache.keep_for_later_jobs(self.context, cache.entry_key(self.entry, self.label))
             return
-        build, claims = self._claim[0], self.context.membership.claims()
-        saved = self._cache.node_cache.read(self.entry) if self.entry else None
-        is_awaited = claims and (claims.count(build.key.name, 0) or backward.is_early())
+        build = self._claim[0]
+        saved = self._cache.on_node(build.key) if self.entry else None
+        is_awaited = self._peers.count(build.key.name, 0) > 0 or backward.is_early()
         if saved and (is_awaited or cache.is_archived(self.context)):
             build.publish(saved.files)
         elif saved or not self.entry:  # With a key for each device, no other rank may ever ask for it.
@@ -190,10 +197,10 @@ class Lowering:
 
     def note_not_shared(self, reason: str) -> None:
         context = self.context
-        could_share = context.settings.share_graphs and (context.graph_archive or context.membership.claims())
+        could_share = context.settings.share_graphs and (cache.can_be_restored(context) or self._peers.are_connected())
         if could_share and reason not in context.not_shared:
             context.not_shared.append(reason)
-            if context.membership.rank == 0:
+            if context.rank == 0:
                 log.info("graphs are not shared, as %s", reason)
 
     def _load(self, files: Iterable[GraphFile], look_up: LookUp) -> Found | None:
@@ -216,7 +223,7 @@ class Lowering:
     def _look_up_remote(self, look_up: LookUp) -> Found:
         """With nothing on the node to find, Inductor asks the user's remote cache, if there is one."""
         assert self.key
-        with folder.showing_only(self.key, None, self._cache.run_dir):
+        with folder.showing_only(self.key, None, self.context.run_dir):
             return look_up()
 
     def _restore(self, look_up: LookUp) -> Found | None:
@@ -229,45 +236,43 @@ class Lowering:
                 return found
         return None
 
-    def _receive_or_claim(self, claims: Claims, look_up: LookUp) -> Found | None:
+    def _receive_or_claim(self, look_up: LookUp) -> Found | None:
         """Returns `None` if this rank is to lower the graph."""
-        may_claim = is_gpu_idle()
+        may_claim = is_gpu_idle()  # Otherwise the GPU may be waiting for a peer, which would then wait for our claim.
         if may_claim:
-            self._split_tuning(claims)
-        has_waited = False
-        for key in self._variants():
-            if has_waited:  # For a graph whose guards did not hold. To wait again could take longer than lowering does.
-                return None
-            outcome: Entry | Build | None = self._cache.try_claim(key) if may_claim else None
-            if outcome is None:
-                (state,) = self._cache.states([key])
-                has_waited = state is State.CLAIMED
-                if has_waited and claims.count(key.name) == 1 and may_claim and backward.can_go_first():
-                    raise backward.GoFirst
-                outcome = self._wait_for(key, state, may_claim)
-            if outcome is None:
-                return None
+            self._split_tuning()
+        variants = self._variants()
+        for key in variants:
+            build = self._cache.try_claim(key, self._scope) if may_claim else None
+            state = State.OPEN if build else self._cache.states([key])[0]
+            outcome = build or self._wait_for(key, state, may_claim)
             if isinstance(outcome, Build):
                 self._hold(outcome, on_tick=demand.work_reporter(self.context))
+            if not isinstance(outcome, Entry):
                 return None
             if found := self._load_entry(key, outcome, look_up):
                 return found
+            if state is State.CLAIMED:  # Its guards did not hold. To wait again could take longer than lowering does.
+                next(variants, None)  # What this rank lowers is the next variant.
+                return None
         return None
 
     def _wait_for(self, key: EntryKey, state: State, may_claim: bool) -> Entry | Build | None:
         """`None` if no one delivers the graph, and this rank must not hold its claim."""
+        is_first_waiter = state is State.CLAIMED and self._peers.count(key.name) == 1
+        if is_first_waiter and may_claim and backward.can_go_first():
+            raise backward.GoFirst
         if not may_claim and state in (State.OPEN, State.FAILED):
             return self._cache.get(key)
-        with compile_tasks.helping(self.context), self.context.without_grace():
-            outcome = self._cache.get_or_claim(key)
+        with compile_tasks.helping(self.context), self._peers.without_grace():
+            outcome = self._cache.get_or_claim(key, self._scope)
         if isinstance(outcome, Build) and not (may_claim or is_gpu_idle()):
             outcome.abandon()
             return None
         return outcome
 
     def _hold(self, build: Build, on_tick: Callable[[], None]) -> None:
-        with build.abandoned_on_error():
-            self._claim = build, Watchdog(self.context, build, gives_up=True, on_tick=on_tick)
+        self._claim = build, Watchdog(self.context, build, gives_up=True, on_tick=on_tick)
 
     def _variants(self) -> Iterator[EntryKey]:
         """The job's graph may have guards that this rank's shapes do not meet. Past the last, it stays on the node."""
@@ -279,7 +284,7 @@ class Lowering:
         self.entry = self.name.entry(number)
         return cache.entry_key(self.entry, self.label)
 
-    def _split_tuning(self, claims: Claims) -> None:
+    def _split_tuning(self) -> None:
         """Under `max_autotune`, ranks wait for each other's timings even if their keys differ by device.
 
         So the second rank to get here begins with the backward.
@@ -287,6 +292,6 @@ class Lowering:
         config = sys.modules["torch._inductor.config"]
         if (config.max_autotune or config.max_autotune_gemm) and backward.can_go_first():
             shapes = [(each.shape, each.dtype) for each in self.inputs if hasattr(each, "shape")]
-            name = f"{JOB_ONLY}forward-{identity_of(f'{claims.attempt}{self.graph.graph}{shapes}')}"
-            if claims.count(name) == 2:
+            name = identity_of(f"{self.graph.graph}{shapes}")
+            if self._peers.count(f"forward-{name}") == 2:
                 raise backward.GoFirst

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ....shared_cache import GRAPH
+from ....entries.kinds import GRAPH
 from ....utils.files import digest_of
 
 

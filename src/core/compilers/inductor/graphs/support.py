@@ -14,17 +14,17 @@ def note_if_unsupported(context: CompileContext) -> None:
     counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
     if not (counters.get("inductor") and context.settings.share_graphs) or context.not_shared:
         return
-    if not context.membership.claims():
+    if not context.peers.are_connected():
         return
     if OLDEST_INDUCTOR <= (version := patch_table.version_of("torch")) <= NEWEST_INDUCTOR:
-        if version < OLDEST_EARLY_BACKWARD and context.membership.rank == 0:
+        if version < OLDEST_EARLY_BACKWARD and context.rank == 0:
             _log_late_backward()
         return
     known = "{}.{} to {}.{}".format(*OLDEST_INDUCTOR, *NEWEST_INDUCTOR)
     context.not_shared.append(
         reason := f"that is done on torch {known}, and this is {sys.modules['torch'].__version__}"
     )
-    if context.membership.rank == 0:
+    if context.rank == 0:
         context.faults.warn_once(
             "graphs", f"graphs are not shared, as {reason}. Set share_graphs=False to accept that."
         )

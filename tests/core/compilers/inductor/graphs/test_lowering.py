@@ -49,7 +49,7 @@ def wait_for_a_waiter(rank):
 
     rank.signal("claimed")
     name = lowering.current()._claim[0].key.name
-    wait_until(lambda: current_context().membership.claims().count(name, 0))
+    wait_until(lambda: current_context().peers.count(name, 0))
 
 
 @pytest.mark.skipif(TORCH < (2, 16), reason="compile_on_one_rank is new in torch 2.16")

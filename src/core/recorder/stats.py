@@ -14,6 +14,7 @@ from typing import Any
 from ..utils.files import LineFollower, append_line
 from ..utils.log import log
 from ..utils.signals import suppress
+from .timeline import Timeline
 
 MAX_EVENTS = 5000  # For one rank.
 _EVENT = "event"
@@ -40,6 +41,8 @@ class Stats:
     """A process's counters and events. A worker appends its own to a journal file, which its rank reads."""
 
     def __init__(self, journal: Path | None = None, *, worker: bool = False) -> None:
+        self.timeline = Timeline()
+        self.span = self.timeline.span
         self._journal = journal
         self._follower = LineFollower(journal) if journal and not worker else None
         self._counts: dict[str, float] = defaultdict(int)

@@ -1,0 +1,43 @@
+"""The ranks of an elastic job are one job after every restart. They use one store throughout, as under torchrun."""
+
+import os
+
+import pytest
+import torch.distributed as dist
+
+import compile_once
+from rig import kernels
+
+
+@pytest.mark.any_stack
+@pytest.mark.parametrize("why", ["the job has grown", "it never joined the last attempt"])
+def test_a_rank_that_finds_no_trace_of_itself_and_starts_first_is_in_the_others_job(cluster, why):
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    port = str(store.port)
+
+    def as_under_torchrun(rank, world_size):
+        rank.export_variables()
+        os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True", MASTER_PORT=port, WORLD_SIZE=str(world_size))
+
+    def first_attempt(rank):
+        as_under_torchrun(rank, 2 if why == "the job has grown" else 3)
+        compile_once.activate(strict=False)
+        rank.meet("joined")
+
+    def second_attempt(rank):
+        as_under_torchrun(rank, 3)
+        rank.gpu.milliseconds = lambda launch: 1.0 + (launch.BLOCK == (32 if rank.index < 2 else 64))
+        if rank.index < 2:
+            rank.wait_for("the last has joined")
+        with compile_once.activate(strict=False) as job:
+            rank.signal("the last has joined")
+            dist.init_process_group("gloo")
+            with job.barrier("train"):
+                winner = kernels.launch_tuned(kernels.tuned(kernels.configs((32, 64))))
+            dist.barrier()
+        return winner, bool(rank.gpu.timed)
+
+    cluster.run(first_attempt, ranks=2, nodes=2)
+    outcome = cluster.run(second_attempt, ranks=3, nodes=3)
+    winners, timed = zip(*outcome, strict=True)
+    assert len(set(winners)) == sum(timed) == 1 and not outcome.warnings
