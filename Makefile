@@ -5,24 +5,28 @@ JOBS ?= 2
 STACK ?= current
 TESTS = tests
 PYTEST = -m pytest -n $(JOBS) --dist worksteal $(ARGS)
-EVERY_STACK = not gpu and not foundry and not launchers and not any_stack
+ON_CPU = not gpu and not foundry and not launchers
+EVERY_STACK = $(ON_CPU) and not any_stack
 
 UV = $(VENVS)/uv/bin/uv
 
 # uv compiles no bytecode, so Python must be allowed to keep what it compiles of torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-current test-composer test-legacy test-foundry test-gpu test-nfs test-chaos
+.PHONY: demo test test-slow test-all test-composer test-legacy test-foundry test-gpu test-nfs test-chaos
 .PHONY: test-launchers test-twins test-versions lint benchmark
 .NOTPARALLEL:
 
 demo: $(VENVS)/current/.ready
 	$(<D)/bin/python examples/demo.py
 
-test: test-current test-composer test-legacy
+test: $(VENVS)/current/.ready
+	$(<D)/bin/python $(PYTEST) -m "$(ON_CPU) and not slow"
 
-test-current: $(VENVS)/current/.ready $(VENVS)/servers
-	$(<D)/bin/python $(PYTEST)
+test-slow: $(VENVS)/current/.ready $(VENVS)/servers
+	$(<D)/bin/python $(PYTEST) -m "$(ON_CPU) and slow"
+
+test-all: test test-slow test-composer test-legacy
 
 # The stack between the newest and the oldest runs what only it can, and the tests that run on every version.
 test-composer: TESTS = tests/callbacks/test_composer.py tests/callbacks/test_transformers.py \

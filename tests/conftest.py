@@ -13,6 +13,16 @@ os.environ["RES_OPTIONS"] = "attempts:0"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 
+SLOW = ("end_to_end", "core/compilers/inductor", "core/compilers/test_verify.py", "core/archive/test_graphs.py")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    slow_paths = [Path(__file__).parent / name for name in SLOW]
+    for item in items:
+        if any(map(item.path.is_relative_to, slow_paths)) or item.get_closest_marker("inductor_imported"):
+            item.add_marker(pytest.mark.slow)
+
 
 @pytest.fixture(scope="session")
 def libcuda(tmp_path_factory):

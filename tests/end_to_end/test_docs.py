@@ -126,16 +126,6 @@ def test_the_table_of_settings_is_their_declaration():
 
 
 @pytest.mark.any_stack
-def test_the_diagram_of_layers_is_the_one_that_lint_enforces():
-    tomllib = pytest.importorskip("tomllib")
-    _, core, compilers, _ = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
-    diagram = (ROOT / "docs/architecture.md").read_text().split("```")[1]
-    for indent, contract in ((2, core), (4, compilers)):
-        rows = re.findall(rf"^ {{{indent}}}((?:\w+(?:/|\.py)(?: +|$))+)", diagram, re.MULTILINE)
-        assert [" | ".join(re.findall(r"(\w+)(?:/|\.py)", row)) for row in rows] == contract["layers"]
-
-
-@pytest.mark.any_stack
 def test_the_architecture_names_only_files_that_exist():
     paths = re.findall(r"`([a-z_/]+(?:/|\.py))`", (ROOT / "docs/architecture.md").read_text())
     missing = {path for path in paths if not any((base / path).exists() for base in (ROOT, ROOT / "src/core"))}

@@ -14,7 +14,7 @@ import torch.distributed as dist
 import wrapt
 
 import compile_once
-from rig import graph_programs, inductor, kernels
+from rig import busy, graph_programs, inductor, kernels
 from rig.nccl import init_group, run_on_three_hosts
 from rig.stack import TORCH
 
@@ -204,7 +204,6 @@ def test_every_kind_of_template_is_tuned_once_on_a_gpu(cluster, own_keys):
 @pytest.mark.gpu
 def test_loading_a_kernel_on_a_busy_gpu_does_not_stop_the_threads_that_compile_for_peers(cluster):
     def scenario(rank):
-        from compile_once.core.compilers.context import current_context
 
         def longest_pause_s(start_thread, function):
             ticks, is_done = [], threading.Event()
@@ -225,7 +224,7 @@ def test_loading_a_kernel_on_a_busy_gpu_does_not_stop_the_threads_that_compile_f
             torch.compile(lambda x: x + 1)(x := torch.ones(1, device="cuda"))
             torch.cuda._sleep(1)
             plain_s = longest_pause_s(lambda tick: threading.Thread(target=tick).start(), lambda x: x + 2)
-            return plain_s, longest_pause_s(lambda tick: current_context().queue.submit({"": tick}), lambda x: x + 3)
+            return plain_s, longest_pause_s(busy.run_as_a_compile, lambda x: x + 3)
 
     plain_s, pool_s = cluster.run(scenario, stand_in=False)[0]
     assert pool_s < 1.5 < plain_s

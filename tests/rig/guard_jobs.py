@@ -23,7 +23,7 @@ from compile_once.core.compilers.context import current_context
 from compile_once.core.job import live_activation
 from compile_once.core.warmup.passes import WarmUp
 
-from . import graph_jobs, guards, inductor, kernels
+from . import busy, graph_jobs, guards, inductor, kernels
 from .driver import Gpu
 from .namespaces import needs_mounts, private_mounts, tmpfs
 from .ranks import wait_until
@@ -353,8 +353,8 @@ def with_static_loader(rank):
 def load_beside_a_compile(rank, job):
     from torch._inductor.runtime.triton_heuristics import StaticTritonCompileResult
 
-    if context := current_context():
-        context.queue.submit({"a long compile": lambda: rank.wait_for("loaded")})
+    if current_context():
+        busy.run_as_a_compile(lambda: rank.wait_for("loaded"))
     loaded = object.__new__(StaticTritonCompileResult).make_launcher()
     rank.signal("loaded")
     return loaded

@@ -1,4 +1,4 @@
-"""Real servers on loopback, for as long as a test needs them. `make test` installs them if it can."""
+"""Real servers on loopback, for as long as a test needs them. `make test-slow` installs them if it can."""
 
 import contextlib
 import os
@@ -18,8 +18,15 @@ def _program(name):
     return shutil.which(name, path=f"{Path(sys.prefix).parent / 'servers/bin'}{os.pathsep}{os.environ['PATH']}")
 
 
-needs_s3 = pytest.mark.skipif(not (_program("minio") and util.find_spec("s3fs")), reason="needs MinIO and s3fs")
-needs_redis = pytest.mark.skipif(not (_program("redis-server") and util.find_spec("redis")), reason="needs Redis")
+def _needs(program, client):
+    skip = pytest.mark.skipif(
+        not (_program(program) and util.find_spec(client)), reason=f"needs {program} and {client}"
+    )
+    return lambda test: pytest.mark.slow(skip(test))
+
+
+needs_s3 = _needs("minio", "s3fs")
+needs_redis = _needs("redis-server", "redis")
 
 
 @contextlib.contextmanager

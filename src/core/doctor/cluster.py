@@ -74,7 +74,7 @@ def format_hosts(reports: Sequence[NodeReport], limit: int = 4) -> str:
 
 
 def _host_store(rank_info: RankInfo, timeout_s: float) -> object:
-    from torch._C._distributed_c10d import TCPStore
+    from torch.distributed import TCPStore
 
     timeout = timedelta(seconds=timeout_s)
     try:

@@ -1,11 +1,13 @@
 """Jobs on new nodes start warm from the archive."""
 
+import math
 import os
 import re
 import shutil
 import signal
 import sys
 import threading
+import time
 
 import psutil
 import pytest
@@ -125,8 +127,8 @@ def test_many_kernels_and_barriers_add_a_few_files_and_a_killed_job_keeps_them(c
                     with job.barrier("step"):
                         kernels.launch(tag)
                 if library:
-                    writer = job._activation._background._writer
-                    wait_until(lambda: writer._done == writer._requested)
+                    task = job._activation._background._writer._task
+                    wait_until(lambda: time.monotonic() < task.due_at < math.inf)
                     os.kill(os.getpid(), signal.SIGKILL)
 
         return run

@@ -19,7 +19,7 @@ def test_later_kernels_are_still_compiled_once_and_archived_from_a_private_folde
                 rank.init_group()
                 for tag in range(2):
                     with job.barrier("train"):
-                        kernels.launch_tuned(kernels.tuned(kernels.configs((32, 64))), tag=tag)
+                        kernels.launch_tuned(kernels.tuned(kernels.configs((32, 64))), 32 << tag, tag)
                     if is_deleted and tag == 0:
                         shutil.rmtree(rank.cache, ignore_errors=True)
                     rank.meet(f"step {tag}")

@@ -26,7 +26,7 @@ def test_a_rank_that_finds_no_trace_of_itself_and_starts_first_is_in_the_others_
 
     def second_attempt(rank):
         as_under_torchrun(rank, 3)
-        rank.gpu.milliseconds = lambda launch: 1.0 + (launch.BLOCK == (32 if rank.index < 2 else 64))
+        rank.gpu.milliseconds = lambda launch: 1.0 + ((32 if rank.index < 2 else 64) == launch.BLOCK)
         if rank.index < 2:
             rank.wait_for("the last has joined")
         with compile_once.activate(strict=False) as job:

@@ -185,6 +185,7 @@ def test_the_store_answers_wherever_a_call_was_interrupted():
 
 
 @pytest.mark.any_stack
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # It may land in a weak set's callback.
 def test_other_threads_can_run_tasks_wherever_one_was_interrupted():
     def run_a_task():
         assert threads.run("test", bool).wait(60)

@@ -18,7 +18,7 @@ from ..source.offsets import offsets_and_seeds
 from ..source.written_arguments import reaches_other_memory, written_by
 from ..triton import compile_state, kernel_key
 from ..versions import triton_version
-from . import communication, conditions, copies, harmless_hooks, load, plain, results
+from . import communication, conditions, copies, harmless_hooks, plain, results
 from .tasks import CompileTasks
 from .timer import Bench
 
@@ -70,7 +70,7 @@ class Candidates:
 
     def tuning(self, repeat: int) -> results.Tuning:
         """Only for a plain tuner, as it calls the grid's function."""
-        programs = load.programs_in(self._meta.get("grid"), self._arguments | self.configs[0].kwargs)
+        programs = conditions.programs_in(self._meta.get("grid"), self._arguments | self.configs[0].kwargs)
         hooks = self._own_functions()
         reuse_conditions = (
             conditions.of_arguments(self._arguments.values()),
@@ -81,7 +81,7 @@ class Candidates:
         )
         sizes = self._arguments.keys() & set(self._jit.arg_names) - offsets_and_seeds(self._jit.src)
         counted = [value for name, value in sorted(self._arguments.items()) if name in sizes or type(value) is not int]
-        work = load.of(counted, programs)
+        work = conditions.load_of(counted, programs)
         return results.Tuning(self.name, len(self.configs), self.identity, reuse_conditions, work, repeat)
 
     @functools.cached_property

@@ -1,18 +1,46 @@
-"""What a later job must have in common with this one to reuse a winner, beyond the tuner's own key.
+"""What a launch must have in common with the one that was timed to use its winner, beyond the tuner's own key.
 
+Within a job that is a like load. A later job must also have the same classes of size, hooks and variables.
 Stock Triton keeps winners only for one process, so users write keys that leave out the problem size.
 """
 
 import hashlib
+import math
 import os
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
+from ...utils.signals import suppress
 from ...utils.tensors import tensors_in
-from .load import SMALL
 
+MAX_RATIO = 4
+SMALL = 64  # A smaller integer is often a flag or a rank, and a smaller tensor costs nothing.
+_MINOR_SHARE = 1024  # Nor does one that is this much smaller than the largest, such as a list of documents' lengths.
 _SLOWING_VARIABLES = ("TRITON_DEBUG", "CUDA_LAUNCH_BLOCKING")
+
+
+Load = Sequence[int]
+
+
+def load_of(arguments: Collection[Any], programs: int | None = None) -> Load:
+    """The size of each tensor and integer, and of the grid. An integer is capped, since it may be a seed."""
+    sizes = [tensor.numel() for tensor in tensors_in(list(arguments))]
+    largest = max([SMALL, *sizes])
+    sizes = [max(size, SMALL, largest // _MINOR_SHARE) for size in sizes]
+    sizes += [min(max(value, SMALL), largest) for value in arguments if type(value) is int]
+    return [*sizes, programs or 1]
+
+
+def are_alike(one: Load, other: Load) -> bool:
+    return len(one) == len(other) and all(max(pair) <= MAX_RATIO * min(pair) for pair in zip(one, other, strict=True))
+
+
+def programs_in(grid: Any, arguments: dict[str, Any]) -> int | None:
+    """A kernel may be given a large buffer, and told to work on a part of it."""
+    with suppress(Exception):  # The function may read a value that a heuristic has yet to supply.
+        return int(math.prod(grid(arguments) if callable(grid) else grid))
+    return None
 
 
 def size_class(count: int) -> int:

@@ -243,11 +243,12 @@ def _choose_provisionally(candidates: Candidates, key: dict[str, str]) -> Autotu
     if (index := candidates.quickest()) is None:
         return None
     assert context.provisional is not None
-    context.provisional.append(functools.partial(_forget_new_keys, tuner, set(tuner.cache)))
+    context.provisional.append(functools.partial(_forget_next_key, tuner, set(tuner.cache)))
     context.pruned_configs[tuner, str(key)] = candidates.configs
     return AutotuneResult.untimed(index, len(candidates.configs))
 
 
-def _forget_new_keys(tuner: Any, known: set[Any]) -> None:
-    for key in tuner.cache.keys() - known:
+def _forget_next_key(tuner: Any, known: set[Any]) -> None:
+    """Later keys may have real winners, from a rank that was ahead of this one."""
+    for key in [key for key in tuner.cache if key not in known][:1]:
         del tuner.cache[key]

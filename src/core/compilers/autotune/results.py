@@ -30,7 +30,7 @@ from ...utils.faults import user_code
 from ...utils.log import printable
 from .. import device
 from ..context import CompileContext
-from .load import Load, are_alike
+from .conditions import Load, are_alike
 
 FORMAT = 1
 FILE = "winner.json"

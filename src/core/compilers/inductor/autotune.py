@@ -16,7 +16,7 @@ from ...entries import Build
 from ...patches import Patches
 from ...utils.faults import user_code
 from .. import device
-from ..autotune import blocked, communication, conditions, load, results
+from ..autotune import blocked, communication, conditions, results
 from ..autotune.dispatch_modes import hiding_dispatch_modes
 from ..autotune.failures import FailedCandidates
 from ..autotune.results import ON_EVERY_RANK, AutotuneResult, Timing, Tuning
@@ -132,7 +132,8 @@ def _agree(
 
 def tuning_of(tuner: Any, launchers: list[Any], args: tuple[Any, ...]) -> Tuning:
     reuse_conditions = (conditions.of_arguments(args), conditions.of_environment())
-    return Tuning(tuner.fn.__name__, len(launchers), _identity(tuner, launchers), reuse_conditions, load.of(args))
+    load = conditions.load_of(args)
+    return Tuning(tuner.fn.__name__, len(launchers), _identity(tuner, launchers), reuse_conditions, load)
 
 
 def _identity(tuner: Any, launchers: list[Any]) -> tuple[Any, ...]:

@@ -135,6 +135,18 @@ def test_the_written_arguments_are_found_through_loops_and_helpers():
     assert written == {"plain", "returned", "in_helper", "atomic", "late", "unknown"}
 
 
+@needs_triton_3
+def test_a_winner_that_arrives_in_the_first_pass_of_a_warm_up_is_not_tuned_again(cluster):
+    def scenario(rank):
+        with compile_once.activate() as job:
+            kernels.launch_tuned(kernels.tuned(kernels.configs(BLOCKS)), 64)
+            tuner = kernels.tuned(kernels.configs(BLOCKS))
+            job.warm_up(lambda: [kernels.launch_tuned(tuner, n) for n in (32, 64)], torch.nn.Linear(1, 1))
+            return job.report().total.tuned
+
+    assert cluster.run(scenario)[0] == 2
+
+
 @pytest.mark.parametrize("warm_up", [False, pytest.param(True, marks=needs_triton_3)])
 def test_a_pruning_function_runs_once_for_each_key_as_on_stock(cluster, warm_up):
     def scenario(rank, **settings):

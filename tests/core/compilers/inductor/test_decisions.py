@@ -13,7 +13,7 @@ from compile_once.core.compilers.autotune import results
 from compile_once.core.compilers.context import current_context
 from compile_once.core.compilers.inductor import compile_tasks, decisions
 from compile_once.core.compilers.inductor.sources import identity_of
-from rig import inductor
+from rig import busy, inductor
 from rig.stack import TORCH
 
 pytestmark = [
@@ -132,7 +132,7 @@ def test_a_rank_that_is_compiling_leaves_a_decision_to_an_idle_one_but_not_for_l
         with compile_once.activate():
             rank.init_group()
             if rank.index == 0:
-                current_context().queue.submit({"slow": lambda: rank.wait_for("decided")})
+                busy.run_as_a_compile(lambda: rank.wait_for("decided"))
                 threading.Timer(0.5, rank.signal, ["late"]).start()
             else:
                 rank.wait_for("late" if idle_rank_comes else "decided")

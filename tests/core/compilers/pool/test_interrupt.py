@@ -10,6 +10,7 @@ import pytest
 PROGRAM = """
 import collections, time, compile_once
 from compile_once.core.compilers.context import current_context
+from compile_once.core.compilers.pool.queue import Batch
 
 compile_once.activate()
 pool = current_context().queue
@@ -19,7 +20,7 @@ def finish_a_compile():
         time.sleep(0.01)
     collections.namedtuple("KernelMetadata", "name")
 
-pool.submit({{"candidate": finish_a_compile}})
+pool.add(Batch("", 0, 1, lambda _: finish_a_compile(), lambda _: True))
 raise {}
 """
 
