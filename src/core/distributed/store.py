@@ -44,7 +44,7 @@ class StoreConnection:
     def __init__(self, rank_info: RankInfo, timeout_s: float, check_open: Callable[[], None] = lambda: None) -> None:
         """`check_open` raises once the client is closed, which ends any loop over these operations."""
         import torch
-        from torch.distributed import PrefixStore, TCPStore
+        from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
 
         client = TCPStore(rank_info.host, rank_info.port, timeout=timedelta(seconds=timeout_s), wait_for_workers=False)
         self._check_open = check_open

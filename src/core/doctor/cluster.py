@@ -74,7 +74,7 @@ def format_hosts(reports: Sequence[NodeReport], limit: int = 4) -> str:
 
 
 def _host_store(rank_info: RankInfo, timeout_s: float) -> object:
-    from torch.distributed import TCPStore
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
     timeout = timedelta(seconds=timeout_s)
     try:
