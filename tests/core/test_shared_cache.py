@@ -90,6 +90,18 @@ def join(store, rank, world_size, root):
     return Member(StoreClient(RankInfo("127.0.0.1", store.server.port, rank, world_size), 100), root)
 
 
+@pytest.mark.any_stack
+def test_a_claim_ends_with_the_call_that_builds_and_a_peer_then_gets_the_entry(tmp_path, slow_store):
+    first, other = (join(slow_store, rank, 2, tmp_path / str(rank)) for rank in range(2))
+    with pytest.raises(ZeroDivisionError):
+        first.cache.get_or_build(KEYS[0], lambda: 1 / 0)
+    assert other.cache.get_or_build(KEYS[0], lambda: {"file": b"binary"}).files["file"] == b"binary"
+    assert first.cache.get_or_build(KEYS[0], lambda: 1 / 0).files["file"] == b"binary"
+    assert not other.stats.counts().get("fallbacks")
+    for member in (other, first):
+        member.leave()
+
+
 @pytest.mark.parametrize("world_size", [16, 16_000])
 def test_in_a_large_job_a_node_asks_a_slow_store_for_an_entry_through_one_rank(tmp_path, slow_store, world_size):
     first = join(slow_store, 0, world_size, tmp_path / "first")

@@ -68,8 +68,12 @@ class Timeline:
 
     def _is_training_thread(self) -> bool:
         """On a GPU the backward pass runs on threads of autograd's own, which `threading` did not start."""
-        is_autograds = type(threading.current_thread()).__name__ == "_DummyThread"
-        return self._pid == os.getpid() and (threading.get_ident() == self.training_thread or is_autograds)
+        if self._pid != os.getpid():
+            return False
+        if threading.get_ident() == self.training_thread:
+            return True
+        started = (thread.ident for thread in threading.enumerate() if type(thread).__name__ != "_DummyThread")
+        return threading.get_ident() not in started
 
     def _extend_stretch(self, before: Reading) -> None:
         stretches = self.stretches

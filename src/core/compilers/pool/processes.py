@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import socket
+import struct
 import subprocess
 import sys
 import threading
@@ -15,10 +16,10 @@ from typing import Any
 import psutil
 
 from ...errors import CompileOnceError
-from ...utils import threads
 from ...utils.signals import suppress
 
 STOPPED_S = 3.0  # A process that has not wanted a CPU for this long, while we wait for it, has stopped.
+_SEND_S = 10  # A large module blocks its sender until the worker reads it.
 _STOP_S = 5.0
 _CHECK_S = 0.5
 _MAX_STARTS = 3
@@ -40,40 +41,30 @@ class Worker:
         self.pid = pid  # Of the process that is to answer. At first that is the server.
         self._socket, self._is_closed = connected, is_closed
         self._connection = Connection(os.dup(connected.fileno()))
-        self._sending: threads.Task | None = None
+        connected.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", _SEND_S, 0))
 
     def send(self, message: Any) -> None:
-        """On another thread, since a large message blocks until the worker reads it."""
-
-        def send() -> None:
-            with suppress(OSError):  # The next `receive` finds that it has ended.
-                self._connection.send(message)
-
-        sending = self._sending = threads.run("send", send)
-        self._wait_until(lambda: sending.wait(_CHECK_S))
+        try:
+            self._connection.send(message)
+        except BlockingIOError:
+            raise WorkerStoppedError(f"process {self.pid} does not read") from None
 
     def receive(self) -> Any:
         """Raises `EOFError` if the worker has ended, and `WorkerStoppedError` if it makes no progress."""
-        self._wait_until(lambda: self._connection.poll(_CHECK_S))
-        return self._connection.recv()
-
-    def end(self) -> None:
-        """The server then kills the worker, in mid-compile if need be."""
-        _hang_up(self._socket)
-        if self._sending:
-            self._sending.wait(None)
-        self._connection.close()
-
-    def _wait_until(self, is_ready: Callable[[], bool]) -> None:
-        """Counts checks and not seconds, since the whole job may have been suspended."""
-        cpu_s, idle_checks = None, 0
-        while not is_ready():
+        cpu_s, idle_checks = None, 0  # Checks are counted and not seconds, since the whole job may have been suspended.
+        while not self._connection.poll(_CHECK_S):
             if self._is_closed():
                 raise EOFError
             before, cpu_s = cpu_s, _cpu_s_if_idle(self.pid)
             idle_checks = idle_checks + 1 if cpu_s is not None and cpu_s == before else 0
             if idle_checks * _CHECK_S >= STOPPED_S:
                 raise WorkerStoppedError(f"process {self.pid} has stopped")
+        return self._connection.recv()
+
+    def end(self) -> None:
+        """The server then kills the worker, in mid-compile if need be."""
+        _hang_up(self._socket)
+        self._connection.close()
 
 
 class WorkerProcesses:

@@ -5,10 +5,12 @@ What cannot be described, such as a read of the environment or of the rank, gets
 
 import dis
 import functools
+import os
 import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import triton
 import wrapt
 
 from ...patches import without_hook
@@ -17,6 +19,7 @@ from . import libraries
 from .constants import IMPURE_BUILTINS, only_this_process
 from .references import module_of
 
+_BACKENDS = os.path.join(os.path.dirname(triton.__file__), "backends")
 _MAX_DEPTH = 8
 _MAX_PARTS = 100
 
@@ -40,6 +43,8 @@ def text_of(value: Any, depth: int = 0) -> str:
         if any(step.opname == "IMPORT_NAME" or step.argval in IMPURE_BUILTINS for step in dis.get_instructions(value)):
             return only_this_process()
         return str((value.co_code.hex(), value.co_names, list(map(text_of, value.co_consts))))
+    if kind is types.FunctionType and _BACKENDS in value.__code__.co_filename:  # Before 3.4 they have no module's name.
+        return value.__qualname__  # type: ignore[no-any-return]
     if kind is types.FunctionType and not _is_installed(value):
         return str((text_of(value.__code__), each(_values_read_by(value))))
     if kind in (staticmethod, classmethod, types.MethodType):

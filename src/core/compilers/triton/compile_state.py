@@ -14,6 +14,7 @@ from ...entries import Build, EntryKey
 from ...utils.signals import suppress
 from ..context import current_context
 from ..error_notes import explain
+from ..versions import triton_version
 
 _T = TypeVar("_T")
 
@@ -57,7 +58,10 @@ def around_compile(original: Callable[..., _T], /, *args: Any, **kwargs: Any) ->
     source = given["src"] if hasattr(given.get("src"), "fn") else None
     with _calling(source, given.get("target"), functools.partial(around_compile, original, *args, **kwargs)):
         # The note is added within the scope, so that the ranks which wait for this build are told the cause.
-        return explain.explaining(original, *args, **kwargs)
+        kernel = explain.explaining(original, *args, **kwargs)
+    if source and triton_version() < (3, 0):  # The note on a failed launch needs it. Later kernels have it anyway.
+        vars(kernel).setdefault("src", source)
+    return kernel
 
 
 def around_launcher_build(original: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:

@@ -258,6 +258,8 @@ def test_the_others_lower_a_graph_whose_owner_does_not_deliver(cluster, fate):
 
 @pytest.mark.any_stack
 def test_a_long_lowering_keeps_its_claim_and_one_that_blocks_in_a_collective_gives_it_up(cluster):
+    """Neither calls any hook meanwhile. That is why the watchdog looks at where the lowering thread is."""
+
     def before(rank, direction):
         if rank.round == "long":
             wait_for_a_waiter(rank)
