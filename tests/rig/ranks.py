@@ -253,7 +253,8 @@ def _main(work, rank, variables, stand_in):
             rank.gpu = Gpu(seed=rank.index)
             rank.gpu.install()
         value = cloudpickle.loads(work)(rank)
-        (rank.run / f"result{rank.index}").write_bytes(pickle.dumps(value))
+        (draft := rank.run / f"draft{rank.index}").write_bytes(pickle.dumps(value))
+        draft.rename(rank.run / f"result{rank.index}")  # The rank may be killed at any moment.
         code = 0
     except BaseException:
         traceback.print_exc()

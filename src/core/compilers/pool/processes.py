@@ -18,7 +18,7 @@ import psutil
 from ...errors import CompileOnceError
 from ...utils.signals import suppress
 
-STOPPED_S = 3.0  # A process that has not wanted a CPU for this long, while we wait for it, has stopped.
+_CHECKS_PER_SAMPLE = 4  # A process that we wait for has stopped if it uses no CPU between two samples.
 _SEND_S = 10  # A large module blocks its sender until the worker reads it.
 _STOP_S = 5.0
 _CHECK_S = 0.5
@@ -51,14 +51,15 @@ class Worker:
 
     def receive(self) -> Any:
         """Raises `EOFError` if the worker has ended, and `WorkerStoppedError` if it makes no progress."""
-        cpu_s, idle_checks = None, 0  # Checks are counted and not seconds, since the whole job may have been suspended.
+        cpu_s, checks = None, 0  # Checks are counted and not seconds, since the whole job may have been suspended.
         while not self._connection.poll(_CHECK_S):
             if self._is_closed():
                 raise EOFError
-            before, cpu_s = cpu_s, _cpu_s_if_idle(self.pid)
-            idle_checks = idle_checks + 1 if cpu_s is not None and cpu_s == before else 0
-            if idle_checks * _CHECK_S >= STOPPED_S:
-                raise WorkerStoppedError(f"process {self.pid} has stopped")
+            checks += 1
+            if checks % _CHECKS_PER_SAMPLE == 0:
+                before, cpu_s = cpu_s, _cpu_s_if_idle(self.pid)
+                if cpu_s is not None and cpu_s == before:
+                    raise WorkerStoppedError(f"process {self.pid} has stopped")
         return self._connection.recv()
 
     def end(self) -> None:
