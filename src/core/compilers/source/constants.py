@@ -30,7 +30,7 @@ MAX_VALUES = 20_000
 
 _PLAIN = (type(None), numbers.Number, str, bytes, range, slice, types.EllipsisType)
 _IMPLICIT_METHODS = {f"__{name}__" for name in ("call", "getitem", "getattr", "index", "int", "float", "bool", "len")}
-IMPURE_BUILTINS = ("open", "eval", "globals", "__import__")
+_IMPURE_BUILTINS = ("open", "eval", "globals", "__import__")
 _THIS_RUN = uuid.uuid4().hex
 _ABSENT = object()
 
@@ -77,7 +77,7 @@ class KernelConstants:
         if source.imports:
             scope = {**scope, **references.imported_by(source, scope)}
         for reference in source.references:
-            if reference.name in IMPURE_BUILTINS and reference.is_called:
+            if reference.name in _IMPURE_BUILTINS and reference.is_called:
                 self._missing.add(only_this_process())
             if reference.name in scope and _may_be_global(reference, scope[reference.name]):
                 self._follow(f"{label}/{reference}", function, reference, scope[reference.name], in_key=in_key)

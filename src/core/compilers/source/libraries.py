@@ -12,7 +12,7 @@ from .references import is_jit, module_of
 _FIXED_MODULES = ("triton.language", "triton.experimental", "torch._inductor.runtime.triton_helpers")
 _USUAL_ALIASES = {"tl": "language", "gl": "language", "ttgl": "language", "tl_math": "math", "tldevice": "libdevice"}
 # Packages whose functions depend only on their arguments.
-_PURE = ("triton", "builtins", "math", "operator", "_operator", "functools", "_functools", "copy", "dataclasses", "re")
+_PURE = ("triton", "builtins", "math", "operator", "_operator", "functools", "_functools", "copy", "dataclasses")
 
 
 def is_from_triton(value: Any) -> bool:
@@ -38,11 +38,7 @@ def is_definition(value: Any) -> bool:
 def is_pure(definition: Any) -> bool:
     """False for a function such as `os.getenv`, whose result cannot be told from the source that calls it."""
     is_function = isinstance(definition, types.FunctionType | types.BuiltinFunctionType)
-    return not is_function or is_in_pure_package(definition)
-
-
-def is_in_pure_package(value: Any) -> bool:
-    return module_of(value).partition(".")[0] in _PURE
+    return not is_function or module_of(definition).partition(".")[0] in _PURE
 
 
 def is_fixed_module(module: types.ModuleType) -> bool:

@@ -1,11 +1,13 @@
 """Describes what a program has put into Triton's back end, in words that are equal in every process that does so.
 
-What cannot be described, such as a read of the environment or of the rank, gets words that no other process has.
+A variable of the environment that it names counts with its value. What cannot be described, such as a read of the
+rank, gets words that no other process has.
 """
 
 import dis
 import functools
 import os
+import sys
 import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -16,10 +18,11 @@ import wrapt
 from ...patches import without_hook
 from ...utils.signals import suppress
 from . import libraries
-from .constants import IMPURE_BUILTINS, only_this_process
+from .constants import only_this_process
 from .references import module_of
 
 _BACKENDS = os.path.join(os.path.dirname(triton.__file__), "backends")
+_RANK_QUERIES = ("get_rank", "get_node_local_rank", "current_device")
 _MAX_DEPTH = 8
 _MAX_PARTS = 100
 
@@ -33,6 +36,8 @@ def text_of(value: Any, depth: int = 0) -> str:
 
     value = without_hook(value)
     kind = type(value)
+    if isinstance(value, str) and value.isidentifier() and value in os.environ:
+        return f"{value}={os.environ[value]!r}"
     if isinstance(value, str | bytes | int | float | None):
         return repr(value)
     if depth > _MAX_DEPTH:
@@ -40,7 +45,7 @@ def text_of(value: Any, depth: int = 0) -> str:
     if issubclass(kind, wrapt.FunctionWrapper | wrapt.BoundFunctionWrapper):
         return str(each([value._self_wrapper, value.__wrapped__]))
     if kind is types.CodeType:
-        if any(step.opname == "IMPORT_NAME" or step.argval in IMPURE_BUILTINS for step in dis.get_instructions(value)):
+        if any(map(_differs_by_process, dis.get_instructions(value))):
             return only_this_process()
         return str((value.co_code.hex(), value.co_names, list(map(text_of, value.co_consts))))
     if kind is types.FunctionType and _BACKENDS in value.__code__.co_filename:  # Before 3.4 they have no module's name.
@@ -58,10 +63,17 @@ def text_of(value: Any, depth: int = 0) -> str:
     if isinstance(value, type) and not libraries.provides(value):
         return str(each(part for name, part in vars(value).items() if callable(part)))
     if isinstance(value, types.ModuleType) or libraries.is_definition(value):
-        return f"{module_of(value)}.{value.__name__}" if libraries.is_in_pure_package(value) else only_this_process()
+        return f"{module_of(value)}.{value.__name__}"
     if libraries.provides(value) and kind is not types.SimpleNamespace:
         return str((kind.__name__, each([getattr(value, "__name__", None), getattr(value, "__wrapped__", None)])))
     return str(each([kind, getattr(value, "__dict__", None)]))
+
+
+def _differs_by_process(step: dis.Instruction) -> bool:
+    """An import of the program's own module counts, since what that holds is not followed."""
+    if step.opname == "IMPORT_NAME":
+        return step.argval.partition(".")[0] not in (*sys.stdlib_module_names, "torch", "triton")
+    return step.argval in _RANK_QUERIES
 
 
 def _is_installed(function: types.FunctionType) -> bool:
@@ -74,8 +86,10 @@ def _values_read_by(function: types.FunctionType) -> list[Any]:
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # The cell is still empty.
             values.append(cell.cell_contents)
-    scope = function.__globals__
-    return values + [scope[name] for name in _names_in(function.__code__) if name in scope]
+    names = list(_names_in(function.__code__))
+    values += [function.__globals__[name] for name in names if name in function.__globals__]
+    own_modules = [each for each in values if isinstance(each, types.ModuleType) and not libraries.provides(each)]
+    return values + [vars(module)[name] for module in own_modules for name in names if name in vars(module)]
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import os
 import sys
 import textwrap
 import threading
@@ -78,20 +79,20 @@ def test_a_patched_back_end_gives_stocks_binaries_and_no_other_job_gets_them(clu
     patched = on_new_nodes(cluster, job(True, archive=archive), ranks=2, env=DEFAULTS)
     assert patched[1] and patched[0] | patched[1] == stock
     assert not patched.warnings
-    if patch is not patch_the_last_stage:  # That one holds the rig's counter, which reads the environment.
-        patched.assert_compiled_once(2)
+    patched.assert_compiled_once(2)
     unpatched = on_new_nodes(cluster, job(False, archive=archive), env=DEFAULTS)[0]
     assert unpatched and unpatched.isdisjoint(stock)
     assert on_new_nodes(cluster, job(True, archive=archive), env=DEFAULTS)[0] <= stock
 
 
-def test_a_patch_that_reads_the_rank_gives_each_rank_its_own_binary(cluster):
+@pytest.mark.parametrize("read", [lambda: torch.distributed.get_rank(), lambda: int(os.environ["LOCAL_RANK"])])
+def test_a_patch_that_reads_the_rank_gives_each_rank_its_own_binary(cluster, read):
     def job(**settings):
         def scenario(rank):
-            make_ptx = backend().make_ptx
+            make_ptx, os.environ["LOCAL_RANK"] = backend().make_ptx, str(rank.index)
 
             def by_rank(*args):
-                return with_products(make_ptx(*args)) if torch.distributed.get_rank() else make_ptx(*args)
+                return with_products(make_ptx(*args)) if read() else make_ptx(*args)
 
             set_stage("make_ptx", by_rank)
             with compile_once.activate(quick_tuning=False, **settings):
