@@ -109,6 +109,7 @@ class CompilerHooks:
             folder = run_dir / "own"
         elif found.reason or self._settings.cache_dir:
             folder = root / ".stock"
+            folder.mkdir(exist_ok=True)
         else:
             folder = found.wanted
         self._set_variable(patches, CACHE_VARIABLE, str(folder))
