@@ -10,6 +10,8 @@ import time
 
 from triton.backends import backends
 
+from compile_once.core.compilers.triton import backend_changes
+
 STAGE_S = (0.01, 0.03)
 
 compiled = []  # The key of each kernel that has been through the last stage in this process.
@@ -20,6 +22,7 @@ _pauses = random.SystemRandom()
 def install():
     for backend in backends.values():
         backend.compiler.add_stages = _replaying(backend.compiler.add_stages)
+    backend_changes.digest()  # The patch is in every key, as it is first seen: now, before its records differ by rank.
 
 
 def _replaying(original):

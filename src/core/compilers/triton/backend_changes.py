@@ -38,7 +38,8 @@ def names() -> list[str]:
 def digest() -> str:
     """Equal in processes that have made the same changes. Empty if the back end is as installed."""
     lines = []
-    for name, value in _changes():
+    for name, found in _changes():
+        value = without_hook(found)  # Each activation wraps it anew.
         if id(value) not in _texts:
             _texts[id(value)] = value, text_of(value)
         lines.append(f"{name} = {_texts[id(value)][1]}")

@@ -169,6 +169,17 @@ def test_each_kind_of_change_is_found_and_has_a_key_of_its_own(cluster):
     assert digests[0] == afterwards == "" and len(set(digests)) == len(digests)
 
 
+def test_a_patch_that_counts_its_calls_keeps_its_key_in_a_later_activation(cluster):
+    def scenario(rank):
+        calls, add_stages = [], backend().add_stages
+        backend().add_stages = lambda *args: calls.append(1) or add_stages(*args)
+        for _ in range(2):
+            with compile_once.activate():
+                triton.jit(kernels.scale.fn)[(1,)](torch.ones(32), 32, TAG=0, BLOCK=32)
+
+    cluster.run(scenario, env=DEFAULTS).assert_compiled_once(1)
+
+
 def test_a_wrapper_that_only_counts_leaves_the_workers_and_tritons_own_key(cluster):
     def scenario(rank):
         with compile_once.activate(disable=rank.index == 0):
