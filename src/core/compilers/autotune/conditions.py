@@ -1,7 +1,7 @@
 """What a launch must have in common with the one that was timed to use its winner, beyond the tuner's own key.
 
-Within a job that is a like load. A later job must also have the same classes of size, hooks and variables.
-Stock Triton keeps winners only for one process, so users write keys that leave out the problem size.
+Within a job that is a like load. A later job must also have the same classes of size, hooks and variables: stock
+Triton keeps winners only for one process, so users write keys that leave out the problem size.
 """
 
 import hashlib
