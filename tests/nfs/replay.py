@@ -22,7 +22,7 @@ _pauses = random.SystemRandom()
 def install():
     for backend in backends.values():
         backend.compiler.add_stages = _replaying(backend.compiler.add_stages)
-    backend_changes.digest()  # The patch is in every key, as it is first seen: now, before its records differ by rank.
+    backend_changes._changes = lambda: iter(())  # The binaries are the installed back end's, so they keep its keys.
 
 
 def _replaying(original):
