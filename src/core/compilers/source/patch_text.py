@@ -7,6 +7,7 @@ rank, gets words that no other process has.
 import dis
 import functools
 import os
+import re
 import sys
 import types
 from collections.abc import Iterable, Iterator, Mapping
@@ -36,8 +37,8 @@ def text_of(value: Any, depth: int = 0) -> str:
 
     value = without_hook(value)
     kind = type(value)
-    if isinstance(value, str) and value.isidentifier() and value in os.environ:
-        return f"{value}={os.environ[value]!r}"
+    if isinstance(value, str) and value.isidentifier():
+        return f"${{{value}}}"
     if isinstance(value, str | bytes | int | float | None):
         return repr(value)
     if depth > _MAX_DEPTH:
@@ -67,6 +68,11 @@ def text_of(value: Any, depth: int = 0) -> str:
     if libraries.provides(value) and kind is not types.SimpleNamespace:
         return str((kind.__name__, each([getattr(value, "__name__", None), getattr(value, "__wrapped__", None)])))
     return str(each([kind, getattr(value, "__dict__", None)]))
+
+
+def with_variables(text: str) -> str:
+    """Adds the present value of each variable that one of the text's strings may name."""
+    return re.sub(r"\$\{(\w+)\}", lambda name: f"{name[0]}={os.environ.get(name[1])!r}", text)
 
 
 def _differs_by_process(step: dis.Instruction) -> bool:

@@ -19,7 +19,7 @@ import triton
 
 from ...patches import without_hook
 from ..source.pass_through import passes_through
-from ..source.patch_text import text_of
+from ..source.patch_text import text_of, with_variables
 
 Change = tuple[str, Any]  # An attribute's name, and what the program has put there.
 
@@ -42,7 +42,7 @@ def digest() -> str:
         value = without_hook(found)  # Each activation wraps it anew.
         if id(value) not in _texts:
             _texts[id(value)] = value, text_of(value)
-        lines.append(f"{name} = {_texts[id(value)][1]}")
+        lines.append(f"{name} = {with_variables(_texts[id(value)][1])}")
     return hashlib.sha256("\n".join(sorted(lines)).encode(errors="replace")).hexdigest() if lines else ""
 
 

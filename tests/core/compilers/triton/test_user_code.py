@@ -107,6 +107,25 @@ def test_a_patch_that_reads_the_rank_gives_each_rank_its_own_binary(cluster, rea
     assert job() == stock and stock[0] != stock[1]
 
 
+@pytest.mark.any_stack
+def test_a_variable_that_a_patch_reads_counts_with_its_value_at_each_compile(cluster):
+    def job(changes):
+        def scenario(rank):
+            make_ptx = backend().make_ptx
+            set_stage("make_ptx", lambda *args: (with_products if os.getenv("PRODUCTS") else str)(make_ptx(*args)))
+            with compile_once.activate(archive=rank.folder / "archive"):
+                kernels.launch(1)
+                os.environ.update(changes)
+                kernels.launch(0)
+            return list(rank.gpu.loaded)[-1]
+
+        return scenario
+
+    stock = on_new_nodes(cluster, job({}), env={"COMPILE_ONCE_DISABLE": "1"})[0]
+    assert on_new_nodes(cluster, job({"PRODUCTS": "1"}), env=DEFAULTS)[0] != stock
+    assert on_new_nodes(cluster, job({}), env=DEFAULTS)[0] == stock
+
+
 @needs_graph_hooks
 @pytest.mark.inductor_imported
 @pytest.mark.any_stack
