@@ -16,7 +16,7 @@ except ModuleNotFoundError as error:
 from ..core.job import MAX_NAME
 from ..core.patches import Patches
 from ..core.recorder.phases import SETUP
-from ..core.utils.urls import without_password
+from ..core.settings import shown
 from ._driver import Adapter, Sink, is_built_in
 
 _STEP_STARTS = {Event.BATCH_START, Event.EVAL_BATCH_START, Event.PREDICT_BATCH_START}
@@ -32,10 +32,7 @@ class _ComposerAdapter(Adapter):
 
     def __repr__(self) -> str:
         """Composer stores this in checkpoints, which travel further than an archive's credentials should."""
-        keywords = dict(self._driver.keywords)
-        if "archive" in keywords:
-            keywords["archive"] = without_password(keywords["archive"])
-        arguments = ", ".join(f"{name}={value!r}" for name, value in keywords.items())
+        arguments = ", ".join(f"{name}={shown(value)}" for name, value in self._driver.keywords.items())
         return f"{type(self).__name__}({arguments})"
 
     def _handle(self, event: Any, state: Any, logger: Any) -> None:

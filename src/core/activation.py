@@ -140,6 +140,8 @@ class Activation:
     def on_connect(self, session: Session) -> None:
         if self.context:
             session.serve_node(self.context.cache.newest_names, self.context.cache.encoded)
+            for reader in self.context.all_archives:
+                reader.tell_peers()
 
     def announce(self) -> None:
         """Log the opening line once. It is put off until the rank is known or the first work arrives."""
@@ -160,6 +162,8 @@ class Activation:
         if self.context and self.context.archives:
             names = dict.fromkeys(reader.location.name for reader in self.context.archives.values())
             places += f"; the archive is {', and for graphs '.join(names)}"
+        if self.context and self.context.base_archives:
+            places += f"; base archives: {', '.join(reader.location.name for reader in self.context.base_archives)}"
         what = "sharing Triton kernels" if self.context else "with no usable Triton, guarding forks only"
         log.info("%s%s; %s", what, size, places)
         if self.context:
@@ -170,8 +174,7 @@ class Activation:
 
     def figures(self) -> Figures:
         context, clock = self.context, self._clock
-        archives = context.archives if context else {}
-        archive = archives.get(Home.KERNELS)
+        archive = next(iter(context.layers(Home.KERNELS)), None) if context else None
         figures = dataclasses.replace(
             Figures.from_dict(self.stats.counts()),
             late=tuple(self.phases.late),
@@ -184,7 +187,7 @@ class Activation:
             **self._recompiles.figures(),
         )
         has_lowered = any(start.lowering_s for start in figures.starts)
-        has_archive = (Home.GRAPHS if has_lowered else Home.KERNELS) in archives
+        has_archive = bool(context and (Home.GRAPHS if has_lowered else Home.KERNELS) in context.archives)
         return dataclasses.replace(figures, advice=advice_for(figures, self.settings, has_archive=has_archive))
 
     def _on_tick(self, is_due: bool, has_settled: bool) -> None:

@@ -15,7 +15,7 @@ from .utils.faults import Faults
 
 
 class BackgroundTasks:
-    """Starts that work. The archive is also written after each scope, and as the rank leaves the store."""
+    """The archive is written once a minute, and also after each scope, and as the rank leaves the store."""
 
     def __init__(
         self,
@@ -35,9 +35,11 @@ class BackgroundTasks:
         if context and context.archives and not settings.archive_read_only:
             locations = {home: reader.location for home, reader in context.archives.items()}
             read_local = functools.partial(context.cache.encoded, for_archive=True)
-            self._writer = ArchiveWriter(locations, read_local, membership, before_flush=context.check_run_dir)
-        if context and context.archives and membership.rank == 0:
-            context.archives[Home.KERNELS].prefetch()
+            self._writer = ArchiveWriter(
+                locations, read_local, context.base_archives, membership, context.check_run_dir
+            )
+        for reader in context.layers(Home.KERNELS) if context and membership.rank == 0 else ():
+            reader.prefetch()
 
     def start_archiving(self) -> None:
         with self._faults.guard("archiving", "that is left to the end of the job"):
@@ -52,6 +54,6 @@ class BackgroundTasks:
     def close(self) -> None:
         if self._writer:
             self._writer.close()
-        for reader in self._context.archives.values() if self._context else ():
+        for reader in self._context.all_archives if self._context else ():
             reader.close()
         self._evictor.close()

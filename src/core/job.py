@@ -183,7 +183,7 @@ class Job:
         `preserve`. If only some ranks make the call, `ranks` lists them. Raises if nothing works everywhere, or if a
         probe leaves the CUDA context unusable.
         """
-        from .distributed import launcher, process_group
+        from .distributed import process_group
         from .distributed.vote import Voter
         from .fallback import choice
 
@@ -193,8 +193,7 @@ class Job:
         if live := live_activation(self):
             with live.scope():
                 return choose(live.voter(), live.membership.ranks_on_these_cpus(), live.with_notes)
-        rank = process_group.group_rank()
-        return choose(Voter(Faults(strict=self.settings.strict), launcher.guess_rank() if rank is None else rank))
+        return choose(Voter(Faults(strict=self.settings.strict), process_group.own_rank()))
 
     def report(self) -> Report:
         """The figures of all ranks so far. Not a collective: other ranks post theirs as they leave a scope."""

@@ -1,11 +1,12 @@
 """What one process has while the library is active, whether it is a rank or one of a rank's workers."""
 
+import functools
 import threading
 from collections.abc import Callable
 from pathlib import Path
 
 from .archive.location import ArchiveLocation
-from .archive.reader import ArchiveReader
+from .archive.reader import ArchiveReader, read_first
 from .cache.read_only import ReadOnlyCache
 from .cache.usage import Usage
 from .distributed import launcher, process_group
@@ -37,12 +38,18 @@ class Runtime:
 
         addresses = Archives(*worker_env.archives)
         readers = {
-            address: ArchiveReader(ArchiveLocation(address, worker_env, faults, stats), member.claims)
+            address: ArchiveReader(ArchiveLocation(address, worker_env, faults, stats), member.claims_if_connected)
             for address in filter(None, addresses)
         }
         homes = {Home.KERNELS: addresses.kernels, Home.GRAPHS: addresses.graphs}
         self.archives = {home: readers[address] for home, address in homes.items() if address}
-        self._old_graphs = readers.get(addresses.old_graphs)
+        self.base_archives = [
+            ArchiveReader(ArchiveLocation(address, worker_env, faults, stats, is_base=True), member.claims_if_connected)
+            for address in map(str, self.settings.base_archives)
+            if address not in readers
+        ]
+        self.all_archives = [*dict.fromkeys(self.archives.values()), *self.base_archives]
+        self._with_old_graphs = [*filter(None, [readers.get(addresses.old_graphs)]), *self.base_archives]
 
         self.read_only = ReadOnlyCache(Path(worker_env.read_only), worker_env.stack) if worker_env.read_only else None
         self.usage = Usage(self.root.parent, self.run_dir)
@@ -53,7 +60,7 @@ class Runtime:
             faults,
             since=worker_env.since,
             read_only=ReadOnlyPlace(self.read_only.read, "cached") if self.read_only else None,
-            archives={home: self._as_place(reader) for home, reader in self.archives.items()},
+            archives={home: self._archives_as_place(home) for home in homes if self.layers(home)},
         )
         self.make_run_dir_again: Callable[[], bool] = bool  # A rank sets this. It returns whether it had to.
         self._run_dir_lock = threading.RLock()
@@ -73,12 +80,16 @@ class Runtime:
 
     def old_graphs(self, folder: str) -> list[bytes]:
         """What this script and rank archived from one of Inductor's folders, in version 1."""
-        if not self._old_graphs:
-            return []
         world_size = max(process_group.group_size(), launcher.expected_world_size())
-        return self._old_graphs.read_old_graphs(folder, self.rank, world_size)
+        found = (reader.read_old_graphs(folder, self.rank, world_size) for reader in self._with_old_graphs)
+        return next(filter(None, found), [])
 
-    def _as_place(self, reader: ArchiveReader) -> Place:
-        if self.settings.archive_read_only:
-            return ReadOnlyPlace(reader.read, "restored")
-        return ArchivePlace(reader.read, self.peers.put_unless_known)
+    def layers(self, home: Home) -> list[ArchiveReader]:
+        """The archives that are asked for an entry, in that order."""
+        return [*filter(None, [self.archives.get(home)]), *self.base_archives]
+
+    def _archives_as_place(self, home: Home) -> Place:
+        read = functools.partial(read_first, self.layers(home))
+        if self.settings.archive_read_only or home not in self.archives:
+            return ReadOnlyPlace(read, "restored")
+        return ArchivePlace(read, self.peers.put_unless_known)

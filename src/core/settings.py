@@ -12,7 +12,17 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from .errors import SettingsError
 from .utils.log import log
-from .utils.parsing import as_archive, as_file, as_flag, as_folder, as_names, as_seconds, as_size, as_timeout
+from .utils.parsing import (
+    as_archive,
+    as_archives,
+    as_file,
+    as_flag,
+    as_folder,
+    as_names,
+    as_seconds,
+    as_size,
+    as_timeout,
+)
 from .utils.signals import suppress
 from .utils.urls import without_password
 
@@ -48,6 +58,9 @@ class Settings:
         as_archive,
         "Folder or fsspec URL from which new nodes start warm, or `off`. By default only a cache on a network mount "
         "gets one.",
+    )
+    base_archives: Sequence[str | os.PathLike[str]] | str = _setting(
+        (), as_archives, "Archives that are only read, in this order, after `archive`. In a variable, commas part them."
     )
     archive_read_only: bool = _setting(False, as_flag, "Take from the archive, and write nothing to it.")
     archive_trust_others: bool = _setting(
@@ -111,7 +124,7 @@ class Settings:
         512.0, as_size, "Memory in the job's store, past which the oldest kernels are left to the nodes that have them."
     )
     report_file: str | os.PathLike[str] | None = _setting(
-        None, as_file, "Where rank 0 saves the report and each rank's timeline, for `compile-once report`."
+        None, as_file, "File in which rank 0 saves the report, or a folder in which each job gets a file of its own."
     )
     strict: bool = _setting(
         False, as_flag, "Raise the library's own failures, instead of warning and compiling locally."
@@ -121,6 +134,10 @@ class Settings:
     def __repr__(self) -> str:
         values = ", ".join(f"{name}={shown(getattr(self, name))}" for name in FIELDS)
         return f"{type(self).__name__}({values})"
+
+    def in_force(self) -> dict[str, Any]:
+        """All values, for a report."""
+        return {name: masked(getattr(self, name)) for name in FIELDS}
 
     @property
     def store_bytes(self) -> int:
@@ -136,7 +153,16 @@ def variable_of(name: str) -> str:
 
 def shown(value: object) -> str:
     """The `repr` of a setting's value, without the credentials of a URL."""
-    return repr(without_password(value)) if isinstance(value, str) else without_password(repr(value))
+    if isinstance(value, list | tuple) and all(isinstance(each, str) for each in value):
+        return repr(masked(value))
+    return repr(masked(value)) if isinstance(value, str) else without_password(repr(value))
+
+
+def masked(value: Any) -> Any:
+    """A valid value of any setting, without the credentials of a URL."""
+    if isinstance(value, list | tuple):
+        return type(value)(map(masked, value))
+    return without_password(value) if isinstance(value, str) else value
 
 
 def validate(keywords: Mapping[str, object]) -> dict[str, Any]:
@@ -208,7 +234,8 @@ def _expand_signature(function: Any) -> Any:
     Each default is `None`: LightningCLI passes defaults back as keywords, and real ones would hide the variables.
     """
     signature = inspect.signature(function)
-    as_text = {as_folder: str, as_file: str, as_archive: str | bool, as_names: str | list[str]}
+    several = str | list[str]
+    as_text = {as_folder: str, as_file: str, as_archive: str | bool, as_names: several, as_archives: several}
     kinds: dict[str, Any] = {name: as_text.get(f.metadata["parse"], f.type) for name, f in FIELDS.items()}
     parameters = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
     parameters += [

@@ -35,6 +35,23 @@ pytestmark = pytest.mark.any_stack
         ("archive", "s4://bucket/kernels", "it has no 's4'"),
         ("archive", "s3://", "a URL with a place in it"),
         ("archive", Path("s3://bucket/kernels"), "a string such as 's3://"),
+        *[(name, "disabled", "or off") for name in ("archive", "base_archives")],
+        *[
+            ("archive", typo, "a string such as 's3://")
+            for typo in ("s3//b/k", "s3:b/k", "://b/k", "s3;//b", "s3 ://b")
+        ],
+        *[(name, "~nobody-here/k", "Write the whole path") for name in ("archive", "cache_dir", "report_file")],
+        *[
+            ("archive", quoted, "no quotes")
+            for quoted in ("\u201c/shared/k\u201d", "\u2018s3://b/k\u2019", '"/k', "s3://b'")
+        ],
+        ("archive", "\ufeff/shared/k", "no invisible character"),
+        ("archive", "{{ .Values.archive }}", "no template"),
+        ("archive", "/opt/kernels,/team/kernels", "Several go into base_archives"),
+        ("base_archives", "/opt/kernels:/team/kernels", "with commas between them"),
+        ("base_archives", "[/opt/kernels, /team/kernels]", "no brackets"),
+        ("base_archives", "/opt/kernels,s3//b/k", "a string such as 's3://"),
+        ("base_archives", [f"/k{number}" for number in range(9)], "at most 8"),
         ("archive_limit_gb", "50GB", "with no unit"),
         ("store_limit_mb", 0, "above 0"),
         ("report_file", "/", "the path of a file"),
@@ -82,6 +99,15 @@ def test_values_are_read_as_people_type_them(monkeypatch):
 )
 def test_archives_are_read_as_people_type_them(typed, meant):
     assert settings.resolve({"archive": typed}, {}).archive == meant
+
+
+@pytest.mark.parametrize(
+    "typed", ["/a,gs://b/c", " /a/ , gs://b/c/,\r", '"/a,,gs://b/c,/a"', "file:///a,none,gs://b/c"]
+)
+def test_a_list_of_archives_is_read_as_people_type_it(typed):
+    clean = settings.resolve({"base_archives": [Path("/a"), "gs://b/c"]}, {})
+    assert settings.resolve({}, {"COMPILE_ONCE_BASE_ARCHIVES": typed}) == clean
+    assert clean.base_archives == ("/a", "gs://b/c")
 
 
 @pytest.mark.parametrize("word", ["none", "None", "null", " NULL\r", '"null"', "<nil>", "$LEFT_OUT"])

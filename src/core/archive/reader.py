@@ -6,12 +6,12 @@ import math
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from typing import Any, TypeVar, cast
 
 from ..cache.entry import Files
-from ..errors import CompileOnceError, DamagedEntryError
+from ..errors import CompileOnceError, DamagedEntryError, StoreLostError
 from ..exchange.claims import Claims
 from ..utils import threads
 from ..utils.signals import suppress
@@ -59,13 +59,14 @@ class ArchiveReader:
 
     def __init__(self, location: ArchiveLocation, get_claims: Callable[[], Claims | None]) -> None:
         self.location, self._get_claims = location, get_claims
-        self._given_up = location.run_dir / "archive-given-up"
+        self._given_up = location.run_dir / f"archive-given-up-{location.digest}"
         self._lock = threading.Lock()
         self._opened: _DeadlineStorage | None = None
         self._index: PackIndex | None = None
         self._old_graphs: list[old_graphs.Section] | None = None
         self._touched: set[str] = set()
-        self._has_asked_peers = False
+        self._has_asked_peers = self._has_untold_failure = False
+        self._holds: dict[str, bool] = {}
         self._found: list[survey.StackContents] | None = None
         self._surveyed: _DeadlineStorage | None = None
         self._is_closed = False
@@ -93,7 +94,23 @@ class ArchiveReader:
                 self._found = survey.survey(cast(Storage, self._surveyed), self.location.stack)
 
     def read(self, name: str) -> Files | None:
-        return self._unless_given_up(lambda: self._look_up(name))
+        files = self._unless_given_up(lambda: self._look_up(name))
+        self._holds[name] = files is not None
+        return files
+
+    def holds(self, name: str) -> bool:
+        """An entry that this process has not read is taken on the word of a pack's index."""
+        if name not in self._holds:
+            self._holds[name] = bool(self._unless_given_up(lambda: self._open().lists(name)))
+        return self._holds[name]
+
+    def tell_peers(self) -> bool:
+        """Tell the job of a failure, once there is a store. Returns `False` if another process has already done so."""
+        with suppress(StoreLostError):
+            if self._has_untold_failure and (count := self._add_failures(1)):
+                self._has_untold_failure = False
+                return count == 1
+        return True
 
     def read_old_graphs(self, folder: str, rank: int, world_size: int) -> list[bytes]:
         """The files in one folder of Inductor's, as this script and rank archived them in version 1."""
@@ -102,19 +119,19 @@ class ArchiveReader:
     def _unless_given_up(self, read: Callable[[], _T]) -> _T | None:
         if self.is_usable and not self._has_asked_peers:
             self._has_asked_peers = True
-            self.is_usable = not (self._given_up.exists() or self._add_failures(0))  # Adding 0 reads the count.
-        if not self.is_usable:
-            return None
-        found = self._guarded(read)
-        if not self.is_usable:
-            self._add_failures(1)
-        return found
+            if self._given_up.exists() or self._add_failures(0):  # Adding 0 reads the count.
+                self.is_usable = False
+        return self._guarded(read) if self.is_usable else None
+
+    def _note_failure(self) -> bool:
+        self._has_untold_failure = True
+        return self.tell_peers()
 
     def _guarded(self, read: Callable[[], _T]) -> _T | None:
         with self._lock:
             if not self.is_usable:
                 return None
-            with self.location.guard("reading", "this job builds what it needs"):
+            with self.location.guard("reading", "this job goes on without it", is_news=self._note_failure):
                 return read()
             self.is_usable = False
             with suppress(OSError):
@@ -165,11 +182,15 @@ class ArchiveReader:
 
     def _note_use(self, pack: str) -> None:
         """No read waits for this, since a client may try a refused write again for minutes."""
-        if self._opened and pack not in self._touched and not self.location.settings.archive_read_only:
+        if self._opened and pack not in self._touched and not self.location.is_read_only:
             self._touched.add(pack)
             with suppress(RuntimeError):
                 threads.run("archive-touch", functools.partial(self._opened.unlimited.touch, pack))
 
     def _add_failures(self, count: int) -> int:
         claims = self._get_claims()
-        return claims.client.add(f"{claims.attempt}/archive-lost", count) if claims else 0
+        return claims.client.add(f"{claims.attempt}/archive-lost/{self.location.digest}", count) if claims else 0
+
+
+def read_first(readers: Sequence[ArchiveReader], name: str) -> Files | None:
+    return next(filter(None, (reader.read(name) for reader in readers)), None)

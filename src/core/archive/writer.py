@@ -5,7 +5,7 @@ import functools
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from ..cache import entry as entry_format
 from ..cache.usage import pins_of
@@ -18,6 +18,7 @@ from . import eviction
 from .entry_writer import EntryWriter
 from .formats.kernels import keeping_few, merging_seldom
 from .location import ArchiveLocation
+from .reader import ArchiveReader
 
 FLUSH_EVERY_S = 60.0
 _MERGE_RULES = {Home.KERNELS: keeping_few, Home.GRAPHS: merging_seldom}
@@ -28,18 +29,19 @@ _open_writers: "weakref.WeakSet[ArchiveWriter]" = weakref.WeakSet()
 class ArchiveWriter:
     """Writes the whole job's entries to its archives, if this is rank 0.
 
-    `read_local` gives an entry of this node as it is sent.
+    `read_local` gives an entry of this node as it is sent. What one of the `bases` holds is left out.
     """
 
     def __init__(
         self,
         locations: Mapping[Home, ArchiveLocation],
         read_local: Callable[[str], bytes | None],
+        bases: Sequence[ArchiveReader],
         membership: Membership,
         before_flush: Callable[[], None],
     ) -> None:
         self._location, self._read_local, self._membership = locations[Home.KERNELS], read_local, membership
-        self._before_flush = before_flush
+        self._bases, self._before_flush = bases, before_flush
         self._writers = {
             home: EntryWriter(location, self._read, location.run_dir / f"packs-of-{home.value}", _MERGE_RULES[home])
             for home, location in locations.items()
@@ -75,7 +77,12 @@ class ArchiveWriter:
         self._before_flush()
         used = [*pins_of(self._location.run_dir), *self._names_from_peers()]
         for home, writer in self._writers.items():
-            self._write(writer, [name for name in used if Home.of(name) is home])
+            self._write(writer, [name for name in used if Home.of(name) is home and not self._is_in_a_base(name)])
+
+    def _is_in_a_base(self, name: str) -> bool:
+        with suppress(StoreLostError):
+            return any(base.holds(name) for base in self._bases)
+        return False
 
     def _write(self, writer: EntryWriter, used: list[str]) -> None:
         location, has_grown = writer.location, False

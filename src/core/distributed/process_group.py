@@ -26,6 +26,12 @@ def group_rank() -> int | None:
     return int(c10d.get_rank()) if c10d else None
 
 
+def own_rank() -> int:
+    """By the process group or, before there is one, by the launcher."""
+    rank = group_rank()
+    return launcher.guess_rank() if rank is None else rank
+
+
 def has_peers() -> bool:
     """Whether there are other ranks, by the process group or by the launcher."""
     return max(group_size(), launcher.expected_world_size()) > 1

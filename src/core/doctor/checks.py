@@ -1,5 +1,6 @@
 """Runs every check of one node. Whatever starts CUDA runs in a child, since a broken driver can hang or crash it."""
 
+import dataclasses
 import multiprocessing
 import platform
 import socket
@@ -14,6 +15,7 @@ from ..diagnosis import software, toolchain
 from ..diagnosis.findings import Finding, Level, NodeReport, ok, problem, warning
 from ..settings import Settings
 from ..utils.log import describe
+from ..utils.urls import without_password
 from . import archive, folders, hardware
 
 _T = TypeVar("_T")
@@ -36,11 +38,11 @@ def check_node(settings: Settings, rank: int, timeout_s: float) -> NodeReport:
     findings += _check_patches(timeout_s)
     caches, triton_dir = folders.check_caches(settings, with_triton=has_triton)
     findings += [*caches, *folders.check_other_caches(), *folders.check_shared_memory()]
-    if has_triton and (addresses := archive_addresses(settings)):
+    if has_triton:
         gpus = sorted({gpu_name(gpu.arch) for gpu in gpu_info.gpus})
-        found = _in_child(lambda: archive.check(addresses[0], settings, versions.stack_id(), gpus), timeout_s)
-        cure = "Check its mount or endpoint."
-        findings.append(warning(archive.TOPIC, f"reading it {found}", cure) if isinstance(found, str) else found)
+        findings += [_check_archive(each, settings, gpus, timeout_s) for each in archive_addresses(settings)[:1]]
+        only_reading = dataclasses.replace(settings, archive_read_only=True)
+        findings += [_check_archive(str(each), only_reading, gpus, timeout_s) for each in settings.base_archives]
     if has_triton and triton_dir:
         from . import trial_kernel
 
@@ -49,6 +51,13 @@ def check_node(settings: Settings, rank: int, timeout_s: float) -> NodeReport:
             outcome = problem(trial_kernel.TOPIC, f"a kernel {outcome}", _RERUN)
         findings.append(outcome)
     return NodeReport(rank, socket.gethostname(), facts, findings)
+
+
+def _check_archive(address: str, settings: Settings, gpus: list[str], timeout_s: float) -> Finding:
+    found = _in_child(lambda: archive.check(address, settings, versions.stack_id(), gpus), timeout_s)
+    if isinstance(found, str):
+        return warning(archive.TOPIC, f"reading {without_password(address)} {found}", "Check its mount or endpoint.")
+    return found
 
 
 def _check_triton() -> Finding:

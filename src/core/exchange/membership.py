@@ -45,7 +45,7 @@ class Membership:
 
     @property
     def rank(self) -> int:
-        return launcher.guess_rank() if self._rank is None else self._rank
+        return process_group.own_rank() if self._rank is None else self._rank
 
     @property
     def knows_size(self) -> bool:

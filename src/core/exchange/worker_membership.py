@@ -32,6 +32,8 @@ class WorkerMembership:
             atexit.register(claims.client.close)
         return None if claims.client.lost else claims
 
+    claims_if_connected = claims
+
     def wait_timeout_s(self) -> float:
         info = SessionInfo.of_parent(self._env)
         return info.wait_timeout_s if info else self._settings.wait_timeout_s or DEFAULT_WAIT_S

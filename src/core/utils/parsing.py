@@ -4,16 +4,21 @@ import math
 import numbers
 import os
 import re
+import unicodedata
 
 from .urls import without_password
 
 MAX_SECONDS = 7 * 24 * 3600
 MAX_SIZE = 1_000_000
+MAX_ARCHIVES = 8
 OFF = "off"
 
 _BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 # What YAML, JSON and templates print for a value that was left out.
 _NOTHING = ("none", "null", "nil", "<nil>", "<no value>", "undefined")
+_OTHER_SWITCHES = ("disable", "disabled", "enable", "enabled", "auto", "default", "unset", "never", "y", "n")
+_QUOTES = "\"'`\u2018\u2019\u201a\u201c\u201d\u201e\u00ab\u00bb"
+_SCHEME = r"(?:[\w+-]+::)*[\w+-]+"
 
 
 def as_flag(value: object) -> bool:
@@ -60,7 +65,10 @@ def as_archive(value: object) -> str:
     text = str(value).strip()
     if _BOOLEANS.get(word := os.path.expandvars(text).lower()) is False or word in _NOTHING:
         return OFF
-    if isinstance(value, str) and (url := re.match(r"((?:[\w+-]+::)*[\w+-]+)://(.*)", text, re.DOTALL)):
+    _refuse_leftovers(text)
+    if re.search(rf"[,;]\s*(/|~|{_SCHEME}://)|\s{_SCHEME}://|^/[^:]*:/", without_password(text)):
+        raise ValueError("one place. Several go into base_archives, with commas between them")
+    if isinstance(value, str) and (url := re.match(rf"({_SCHEME})://(.*)", text, re.DOTALL)):
         if url[1].lower() in ("file", "local"):
             return _path(url[2])
         import fsspec
@@ -71,20 +79,70 @@ def as_archive(value: object) -> str:
             raise ValueError("a URL with a place in it, such as s3://bucket/kernels")
         return _expanded(text).rstrip("/")
     # pathlib folds the two slashes of a URL into one.
-    if not isinstance(value, str | os.PathLike) or word in _BOOLEANS or re.match(r"[\w+-]{2,}:/", text):
-        raise ValueError("a folder such as /shared/kernels, a string such as 's3://bucket/kernels', or off")
+    if not isinstance(value, str | os.PathLike) or _is_broken_url(text) or _is_switch(_word(value)):
+        raise ValueError(
+            "a folder such as /shared/kernels or ./kernels, a string such as 's3://bucket/kernels', or off"
+        )
     return _path(value)
 
 
+def as_archives(value: object) -> tuple[str, ...]:
+    """Several, as a list or as one text with commas."""
+    parts = list(value) if isinstance(value, list | tuple) else _split(value) if isinstance(value, str) else [value]
+    places = dict.fromkeys(as_archive(part) for part in parts if str(part).strip())
+    if len(places) > MAX_ARCHIVES:
+        raise ValueError(f"at most {MAX_ARCHIVES} archives, since a miss asks each in turn")
+    return tuple(place for place in places if place != OFF)
+
+
+def _split(text: str) -> list[str]:
+    """A URL that was cut at a comma would show a part of its secret as a folder's name."""
+    parts = [part.strip() for part in text.split(",")]
+    follows_url = False
+    for part in filter(None, parts):
+        is_url = bool(re.match(rf"{_SCHEME}://", part))
+        if follows_url and not is_url and (part[0] not in "/~$." or "@" in part):
+            raise ValueError("a URL or an absolute path after each URL. A comma inside a URL is written %2C")
+        follows_url |= is_url and not part.startswith("file://")
+    return parts
+
+
+def _is_broken_url(text: str) -> bool:
+    """Such as `s3:/bucket`, or `s3//bucket`. Without the colon, only a known scheme is taken for one."""
+    if re.match(r"[\w+-]*\s*:/", text):
+        return True
+    if not (start := re.match(r"([\w+-]+)(:|;?//)", text)):
+        return False
+    import fsspec
+
+    return start[1].lower() in set(fsspec.available_protocols()) - {"data", "dir", "local"}
+
+
+def _is_switch(word: str) -> bool:
+    return word in _BOOLEANS or word in _OTHER_SWITCHES
+
+
+def _refuse_leftovers(text: str) -> None:
+    """What an editor, a template or a missing shell has left in a place's name, which would become a folder's."""
+    if text[:1] in tuple(_QUOTES) or text[-1:] in tuple(_QUOTES):
+        raise ValueError("a place with no quotes in its name. Type any that the shell needs as plain ones")
+    if any(unicodedata.category(character) == "Cf" for character in text):
+        raise ValueError("a place with no invisible character in its name. Type it again, instead of pasting it")
+    if text.startswith(("[", "<", "{", "$(")) or "{{" in text:
+        raise ValueError("the place itself, with no brackets and no template that is still to be filled in")
+
+
 def as_file(value: object) -> str | None:
+    """A file, or a folder for files. The path of a folder keeps its last slash, since it may not exist yet."""
     if (word := _word(value)) in _NOTHING or _BOOLEANS.get(word) is False:
         return None
-    if word in _BOOLEANS:
+    if _is_switch(word):
         raise ValueError(f"the path of a file, such as report.json, not a switch (a file of that name is ./{word})")
-    if not isinstance(value, str | os.PathLike) or "://" in str(value) or str(value).strip()[-1:] in ("", "/"):
-        raise ValueError("the path of a file, such as report.json")
-    if os.path.isdir(path := _path(value)):
-        raise ValueError("the path of a file, such as report.json, not of a folder")
+    if not isinstance(value, str | os.PathLike) or "://" in str(value) or not str(value).strip("/ "):
+        raise ValueError("the path of a file, such as report.json, or of a folder, such as /shared/reports/")
+    path = _path(value)
+    if _expanded(str(value).strip()).endswith("/") or os.path.isdir(path):
+        return os.path.join(path, "")
     return None if path == os.devnull else path
 
 
@@ -101,7 +159,7 @@ def _expanded(text: str) -> str:
 def as_folder(value: object) -> str | None:
     if (word := _word(value)) in _NOTHING:
         return None
-    if word in _BOOLEANS:
+    if _is_switch(word):
         raise ValueError(f"the path of a folder, not a switch (a folder of that name is ./{word})")
     return _path(value)
 
@@ -115,7 +173,10 @@ def _path(value: object) -> str:
     text = os.fspath(value) if isinstance(value, str | os.PathLike) else None
     if not isinstance(text, str) or not text.strip() or "\0" in text:
         raise ValueError("the path of a folder, such as /local/scratch/kernels")
+    _refuse_leftovers(text.strip())
     path = os.path.expanduser(_expanded(text.strip()))
+    if path.startswith("~"):
+        raise ValueError("a ~ that stands for a home folder on this node. Write the whole path instead")
     if re.match(r"\w+://", path):
         raise ValueError("a folder on this node, such as /local/scratch/kernels, not a URL")
     return os.path.abspath(path)

@@ -47,11 +47,16 @@ def has_secret(text):
 def test_no_part_of_a_secret_is_shown(url):
     assert not has_secret(without_password(url))
     assert not has_secret(repr(compile_once.Settings(archive=url)))
+    assert not has_secret(repr(compile_once.Settings(base_archives=("/opt/kernels", url, url))))
     pieces = [url, quote(url), unquote(url).lower(), "x" * 280 + url, *url.split("/"), *url.split(":")]
     assert not any(has_secret(describe_failure(OSError(f"cannot reach {piece}"), url)) for piece in pieces)
 
 
-@given(urls, st.sampled_from(["archive", "cache_dir", "report_file", "warmup"]), st.sampled_from([str, Path, list]))
+@given(
+    urls,
+    st.sampled_from(["archive", "base_archives", "cache_dir", "report_file", "warmup"]),
+    st.sampled_from([str, Path, list]),
+)
 def test_a_refused_value_is_echoed_without_its_secret(url, name, kind):
     for typed in (url, url.replace("memory", "s4"), f"{url}/$NO_SUCH_VARIABLE"):
         try:

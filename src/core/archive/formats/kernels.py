@@ -59,6 +59,10 @@ class PackIndex:
         """The pack that holds an entry intact, and the entry."""
         return self._retrying(lambda: self._find(name))
 
+    def lists(self, name: str) -> bool:
+        """Unlike `find`, this reads only indexes."""
+        return self._retrying(lambda: self._lists(name))
+
     def update_catalogue(self, scratch: Path) -> None:
         """Takes no lock. If two jobs write at once, a pack that the catalogue misses is still opened directly."""
         self.refresh()
@@ -131,6 +135,9 @@ class PackIndex:
                 except DamagedEntryError as error:
                     self._skipped(holder, error)
         return None
+
+    def _lists(self, name: str) -> bool:
+        return any(pack and name in pack.spans for pack in map(self._pack, self._holders(name)))
 
     def _holders(self, name: str) -> Iterator[str]:
         yield from list(self._uncatalogued)
