@@ -2,6 +2,7 @@
 
 A rank is a thread with its own session and connection, and a node is eight of them with one cache folder. A compile is
 a pause, and a kernel is random bytes. Requests and bytes are counted at each client; the rest is read off the server.
+Winners and graphs take the steps that the compilers' hooks take.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import contextlib
 import functools
 import json
 import logging
+import math
 import multiprocessing
 import os
 import random
@@ -18,7 +20,7 @@ import tempfile
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,7 +34,8 @@ from compile_once.core.cache import node_cache
 from compile_once.core.cache.usage import Usage
 from compile_once.core.distributed import barrier, store
 from compile_once.core.distributed.barrier import Barrier
-from compile_once.core.entries import EntryKey, EntryKind, Files, Peers, SharedCache
+from compile_once.core.entries import EntryKey, EntryKind, Files, Peers, SharedCache, State
+from compile_once.core.entries.kinds import GRAPH, Home
 from compile_once.core.entries.places import KernelFolder
 from compile_once.core.exchange.claims import Claims
 from compile_once.core.exchange.session import Session
@@ -44,6 +47,9 @@ RANKS_PER_NODE = 8
 RANKS_PER_PROCESS = 64
 WORKERS = 16  # Inductor's, which by default only rank 0 starts.
 TUNERS = 4
+GRAPHS = 4
+GRAPH_BYTES = 300_000
+LOWER_S = 2.0
 COMPILE_S = 0.3
 KERNEL_BYTES = 30_000
 TIMEOUT_S = 3000.0
@@ -61,6 +67,11 @@ class Plan:
     def keys(self, kind: str) -> list[EntryKey]:
         """A third each are eager kernels, Inductor's kernels and autotune candidates."""
         return [EntryKey(f"{kind}-{number}", kind, EntryKind.KERNEL) for number in range(self.kernels // 3)]
+
+    @property
+    def entries_per_node(self) -> int:
+        """Of a tuner's candidates a node needs only the winning one, and the result."""
+        return 2 * len(self.keys("")) + 2 * TUNERS + GRAPHS
 
 
 class Meter:
@@ -94,21 +105,17 @@ class Meter:
             connection._prefixed = cls(connection._prefixed, rank_info.rank)
             connection._send_compare_set = connection._prefixed.compare_set
 
-        def polls(client: store.StoreClient, *wake: Any) -> Iterator[float]:
-            for number, now in enumerate(original_polls(client, *wake)):
-                with cls.lock:
-                    cls.counts[client.rank, "polls"] += number > 0
-                yield now
-
-        original_polls = store.StoreClient.polls
-        store.StoreConnection.__init__, store.StoreClient.polls = connect, polls
+        store.StoreConnection.__init__ = connect
 
 
 def cache_for(root: Path, run: str, claims: Claims, stats: Stats) -> tuple[SharedCache, Peers]:
-    (root / run).mkdir(parents=True)
+    (root / run).mkdir(parents=True, exist_ok=True)
     member: Any = SimpleNamespace(claims=lambda: claims, wait_timeout_s=lambda: TIMEOUT_S)
     peers = Peers(member, stats, faults := Faults(strict=True))
-    return SharedCache(KernelFolder(root, root / run, stats, Usage(root, root / run)), peers, stats, faults), peers
+    folder = KernelFolder(root, root / run, stats, Usage(root, root / run))
+    cache = SharedCache(folder, peers, stats, faults)
+    cache.places[Home.GRAPHS].node = folder  # Inductor's folder takes only real graphs.
+    return cache, peers
 
 
 def compile_kernel(key: EntryKey) -> Files:
@@ -140,19 +147,46 @@ def tune(cache: SharedCache, peers: Peers, name: str, candidates: list[EntryKey]
     need(cache, candidates[:1])
 
 
+def lower(cache: SharedCache, peers: Peers, name: str) -> None:
+    key = EntryKey(name, "graph", EntryKind.GRAPH)
+
+    def generate_code() -> Files:
+        time.sleep(LOWER_S)
+        return {"graph": random.Random(name).randbytes(GRAPH_BYTES)}
+
+    with contextlib.ExitStack() as scope:
+        if build := cache.try_claim(key, scope):
+            files = generate_code()
+            peers.count(name, 0)
+            build.publish(files)
+            return
+    if cache.states([key]) == [State.CLAIMED]:
+        peers.is_among_first(name, 1)
+    with peers.without_grace():
+        cache.get_or_build(key, generate_code)
+
+
 def one_rank(plan: Plan, rank: int, together: Any) -> Counter[str]:
     root, stats = plan.folder / str(rank // RANKS_PER_NODE), Stats()
     client = store.StoreClient(store.RankInfo("127.0.0.1", plan.port, rank, plan.ranks), TIMEOUT_S)
     # Ranks that share a CPU must not take a slow peer for dead.
     wait_policy = WaitPolicy(TIMEOUT_S, lambda: TIMEOUT_S)
     session = Session(
-        client, node_id=root.name, cpu_pool_id="", stack="", wait_policy=wait_policy, store_bytes=plan.store_bytes
+        client,
+        node_id=root.name,
+        cpu_pool_id="",
+        stack="",
+        wait_policy=wait_policy,
+        store_bytes=plan.store_bytes,
+        run_dir=root / f".rank{rank}",
     )
     cache, peers = cache_for(root, f".rank{rank}", session.claims, stats)
     session.serve_node(lambda _: [], cache.encoded)
     together.wait()
     step_barrier = Barrier(client, "step")
 
+    for graph in range(GRAPHS):
+        lower(cache, peers, f"{GRAPH}{graph}")
     need(cache, plan.keys("eager"))
 
     def worker(number: int) -> Claims:
@@ -181,6 +215,7 @@ def some_ranks(plan: Plan, ranks: range, processes: Any, results: Any) -> None:
     barrier.ABSENT_TIMEOUT_S = node_cache.WRITE_LOCK_S = TIMEOUT_S
     # A thousand threads that look at their node's disk as often as a rank does would leave no CPU for anything else.
     node_cache._POLL_S = store._WAKE_CHECK_S = max(store._WAKE_CHECK_S, plan.ranks / 2000)
+    node_cache._WRITE_POLL_S = max(node_cache._WRITE_POLL_S, plan.ranks / 4000)
     Meter.install()
     together = threading.Barrier(len(ranks), action=processes.wait)
 
@@ -230,7 +265,7 @@ def measure(ranks: int, kernels: int, store_mb: float) -> dict[str, Any]:
             other.check(["heartbeat"])
             latencies.append(1e3 * (time.perf_counter() - before))
             peak_rss = max(peak_rss, server.memory_info().rss)
-            time.sleep(0.02)
+            time.sleep(0.2)  # Its requests count in the store's CPU time too.
         together.wait()
         seconds, cpu_s = time.monotonic() - started, sum(server.cpu_times()[:2]) - cpu_s
         connections = len(server.net_connections()) - idle_sockets
@@ -241,20 +276,24 @@ def measure(ranks: int, kernels: int, store_mb: float) -> dict[str, Any]:
             process.join()
     host.kill()
     os.sched_setaffinity(0, cpus)
+    nodes = math.ceil(ranks / RANKS_PER_NODE)
     total = lambda what: sum(count for (_, kind), count in counts.items() if kind == what)  # noqa: E731
     return {
         "ranks": ranks,
         "store limit MB": store_mb,
         "compiles": stats["compiled"],
+        "graphs lowered": stats["lowered"],
+        "tunings": stats["tuned"],
         "fallbacks": stats["fallbacks"],
         "connections per rank": round(connections / ranks, 2),
         "requests per rank": round(total("requests") / ranks),
-        "repeated polls per rank": round(total("polls") / ranks),
+        "requests per entry and node": round(total("requests") / plan.entries_per_node / nodes, 2),
         "kB per rank": round(total("bytes") / ranks / 1e3),
         "most fetches of an entry by a node": max((n for (_, kind), n in counts.items() if "/" in kind), default=0),
         "held in the store MB": round(held / 1e6, 1),
         "growth of the store's process MB": round((peak_rss - idle_rss) / 1e6, 1),
         "store CPU s": round(cpu_s, 1),
+        "the same, times 16,384 / ranks": round(cpu_s * 16_384 / ranks),
         "other client median ms": round(statistics.median(latencies), 2),
         "other client p99 ms": round(statistics.quantiles(latencies, n=100)[-1], 2),
         "wall s": round(seconds),

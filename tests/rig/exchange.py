@@ -16,12 +16,18 @@ class Member:
         self.client, self.rank = client, client.rank
         self.wait_policy = WaitPolicy(grace_s, lambda: timeout_s)
         self.wait_timeout_s = self.wait_policy.timeout_s
-        root.mkdir(parents=True, exist_ok=True)
+        (run_dir := root / f".run{self.rank}").mkdir(parents=True, exist_ok=True)
         self.session = Session(
-            client, node_id=root.name, cpu_pool_id="", stack="", wait_policy=self.wait_policy, store_bytes=store_bytes
+            client,
+            node_id=root.name,
+            cpu_pool_id="",
+            stack="",
+            wait_policy=self.wait_policy,
+            store_bytes=store_bytes,
+            run_dir=run_dir,
         )
         self.stats, self.faults, self.scope = Stats(), Faults(strict=True), contextlib.ExitStack()
-        self.node = KernelFolder(root, root / f".run{self.rank}", self.stats)
+        self.node = KernelFolder(root, run_dir, self.stats)
         self.peers = Peers(self, self.stats, self.faults)
         self.cache = SharedCache(self.node, self.peers, self.stats, self.faults)
         self.session.serve_node(self.cache.newest_names, self.cache.encoded)

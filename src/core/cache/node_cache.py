@@ -116,9 +116,9 @@ class NodeCache:
             found.sort(key=_modified, reverse=True)
         return [item.name for item in found[:count]]
 
-    def write_lock(self, name: str, *, wait: bool = True) -> contextlib.AbstractContextManager[bool]:
+    def write_lock(self, name: str) -> contextlib.AbstractContextManager[bool]:
         """Held while an entry is fetched or installed, so that a node does either once."""
-        return self._lock(f"{name}.write", WRITE_LOCK_S if wait else 0, _WRITE_POLL_S)
+        return self._lock(f"{name}.write", WRITE_LOCK_S, _WRITE_POLL_S)
 
     def build_lock(self, name: str, timeout_s: float) -> contextlib.AbstractContextManager[bool]:
         """Held while an entry is built. Yields `False` if another process still held it at the deadline."""

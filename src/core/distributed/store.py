@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 from ..errors import StoreLostError
@@ -14,17 +15,19 @@ from ..utils import threads
 from ..utils.log import describe
 from ..utils.polls import polls
 from .compare_set import CompareSet
+from .node_memory import NodeMemory
 
-PROTOCOL = 2
+PROTOCOL = 3
 _PREFIX = f"compile_once/{PROTOCOL}"
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 _Call = tuple[Callable[["StoreConnection"], Any], "Reply[Any]"]
 _ABSENT = "\x01"
 POLLS_PER_S = 4000  # For all ranks together. The store has one thread, which NCCL's monitor needs too.
-LARGE_JOB = 64  # Past this many ranks, a lock or a delay is worth it to save a request.
+LARGE_JOB = 64  # Past this many ranks, the processes of a node share the store's answers, though that delays them.
 NOTICE_S = 5.0  # A wait that lasts this long is logged.
 _WAKE_CHECK_S = 0.05
+_LONGEST_NODE_INTERVAL_S = 4.0
 _random = random.SystemRandom()  # Drawing from `random` would change the program's results.
 
 
@@ -87,9 +90,6 @@ class StoreConnection:
         """The value, or the one byte 1 for a key that is not set. The caller's own format must tell the two apart."""
         return self._compare_set(key, _ABSENT, _ABSENT)
 
-    def has_all(self, keys: list[str]) -> bool:
-        return bool(self._store.check(keys))
-
     def await_value(self, key: str) -> bytes:
         """Block until the key is set. Only for a connection that has no other use."""
         self._store.set_timeout(timedelta(days=20))
@@ -135,6 +135,7 @@ class StoreClient:
         self.rank, self.world_size = rank_info.rank, rank_info.world_size
         self.is_large_job = self.world_size > LARGE_JOB
         self.timeout_s = timeout_s
+        self.node_memory = NodeMemory()
         self.lost: str | None = None  # Why the store is lost. It completes "The job's store at host:port ...".
         self._calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
         self._task = threads.run("store", self._serve)
@@ -175,10 +176,19 @@ class StoreClient:
     def compare_set(self, key: str, old: str, new: str) -> str:
         return self.call(StoreConnection.compare_set, key, old, new)
 
+    def share_answers_in(self, folder: str) -> None:
+        """Rank 0 always asks for itself, since the others wait for it."""
+        if folder and self.is_large_job and self.rank:
+            self.node_memory.folder = Path(folder)
+
     @property
     def poll_interval_s(self) -> float:
         """The mean pause between two polls of a rank other than 0."""
         return min(self.world_size / POLLS_PER_S, self.timeout_s / 4)
+
+    def node_interval_s(self, waited_s: float) -> float:
+        """In a large job, the pause between two polls of a node. It grows to a tenth of the wait so far."""
+        return max(self.poll_interval_s, min(waited_s / 10, _LONGEST_NODE_INTERVAL_S, self.timeout_s / 4))
 
     def polls(self, wake: Callable[[], bool] = lambda: False) -> Iterator[float]:
         """The usual `polls()`, slowed with the job's size to keep the store's load flat. `wake` ends a pause."""

@@ -4,6 +4,7 @@ A rank enters a vote, casts its ballot, and waits. The first rank to see that th
 that one stands. So a rank that comes late, even after the others have given up on it, learns what they decided.
 """
 
+import functools
 import hashlib
 import json
 import math
@@ -93,7 +94,7 @@ class Vote:
         seen, has_logged, polls = None, False, self._client.polls()
         while True:
             now = next(polls)
-            result, count = self._call(self._poll)
+            result, count = self._call(functools.partial(self._poll_for_node, waited_s=now - started))
             if result is not None:
                 return result
             if count != seen:
@@ -129,6 +130,17 @@ class Vote:
         """The result, if a rank has written it, and the count."""
         return self._written_result(store), store.add(f"{self._key}/count", 0)
 
+    def _poll_for_node(self, store: StoreConnection, waited_s: float) -> tuple[VoteResult | None, int]:
+        """If a neighbour has just found the vote still open, its count will do."""
+        memory = self._client.node_memory
+        recent = memory.recall(self._key, self._client.node_interval_s(waited_s))
+        if recent and recent.isdigit():
+            return None, int(recent)
+        result, count = self._poll(store)
+        if result is None:
+            memory.remember(self._key, b"%d" % count)
+        return result, count
+
     def _written_result(self, store: StoreConnection) -> VoteResult | None:
         text = store.peek(f"{self._key}/result")
         return VoteResult(**json.loads(text)) if text else None
@@ -153,7 +165,9 @@ class Vote:
 
     def _log_wait(self, store: StoreConnection, label: str) -> None:
         """Only the first waiter logs, or a thousand ranks would print a thousand lines."""
-        if store.add(f"{self._key}/notice", 1) == 1 and (missing := self._tally(store, is_complete=False).missing):
+        key = f"{self._key}/notice"
+        is_first = self._client.node_memory.is_new(key) and store.add(key, 1) == 1
+        if is_first and (missing := self._tally(store, is_complete=False).missing):
             log.info("rank %d is waiting for %s to %s", self._client.rank, missing, label)
 
 

@@ -129,8 +129,13 @@ class Peers:
         """Whether this rank is among the first to reach some work. Later ones would find all of it taken."""
         with self._faults.guard("counting the ranks that help", "this one helps too"):
             claims = self.claims()
-            return not (claims and claims.client.is_large_job) or self.count(name) <= MAX_HELPERS
+            return not (claims and claims.client.is_large_job) or self.is_among_first(name, MAX_HELPERS)
         return True
+
+    def is_among_first(self, name: str, first: int) -> bool:
+        """Count this rank under a name. `False` if there is no store."""
+        claims = self.claims()
+        return bool(claims and claims.is_among_first(name, first))
 
     def set_note(self, name: str, text: str) -> str:
         """Returns the text that stands, which is the first that any rank has set."""

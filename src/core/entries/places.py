@@ -83,7 +83,7 @@ class NodePlace:
     def newest(self, count: int) -> list[str]:
         return []
 
-    def write_lock(self, name: str, *, wait: bool = True) -> Lock:
+    def write_lock(self, name: str) -> Lock:
         """Held while an entry is fetched or installed, so that a node does either once."""
         return contextlib.nullcontext(True)
 
@@ -144,13 +144,13 @@ class KernelFolder(NodePlace):
         return Entry.in_memory(files, folder=folder)
 
     @contextlib.contextmanager
-    def write_lock(self, name: str, *, wait: bool = True) -> Iterator[bool]:
+    def write_lock(self, name: str) -> Iterator[bool]:
         """A thread that has it may take it again."""
         holder = threading.get_ident(), name
         if holder in self._locked:
             yield True
             return
-        with self._cache.write_lock(name, wait=wait) as is_locked:
+        with self._cache.write_lock(name) as is_locked:
             try:
                 self._locked.add(holder)
                 yield is_locked

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ..cache.entry import Files
 from ..cache.node_cache import Entry
-from ..exchange.claims import Claims, Lease, Neighbours
+from ..exchange.claims import Claims, Lease
 from ..exchange.records import Record, State
 from ..recorder.stats import Event, Stats
 from ..utils.faults import Faults
@@ -220,7 +220,7 @@ class SharedCache:
         outcome: Record | Lease | None = None
         for _ in range(_FETCH_ATTEMPTS):
             with self._waiting(key, lambda: getattr(outcome, "rank", None)):  # noqa: B023
-                outcome = claims.acquire(name, key.label, before_claim, self._neighbours(key))
+                outcome = claims.acquire(name, key.label, before_claim, self._arrival_of(key))
             if isinstance(outcome, Lease):
                 return outcome
             entry = self._receive(key, outcome) if outcome else self._from_node(key)
@@ -228,12 +228,10 @@ class SharedCache:
                 return entry
         return None
 
-    def _neighbours(self, key: EntryKey) -> Neighbours | None:
-        """How to tell that another local process has fetched the entry. `None` if a damaged copy is already there."""
+    def _arrival_of(self, key: EntryKey) -> Callable[[], bool]:
+        """Tells whether another local process has fetched the entry. Not so if a damaged copy is already there."""
         node = self._places(key).node
-        if key.row.home is Home.NONE or node.has(key.name):
-            return None
-        return Neighbours(functools.partial(node.has, key.name), lambda: node.write_lock(key.name, wait=False))
+        return (lambda: False) if node.has(key.name) else functools.partial(node.has, key.name)
 
     def _receive(self, key: EntryKey, publication: Record) -> Entry | None:
         """One process of the node downloads the entry, and the others find it there."""

@@ -48,7 +48,8 @@ class StoreBudget:
         self._records = _Queue("records", max(eighth, _MIN_RECORDS * _RECORD_BYTES), _evict_record)
         self._small = _Queue("small", max(eighth, 2 * SMALL_BYTES), _evict_payload)
         self.task_bytes = eighth // 4  # For the `TaskBoard`, which evicts by itself.
-        self._large = _Queue("large", 6 * eighth - self.task_bytes, _evict_payload)
+        self.change_bytes = eighth // 16  # For the `ChangeList`, which does too.
+        self._large = _Queue("large", 6 * eighth - self.task_bytes - self.change_bytes, _evict_payload)
         self.largest_payload = max(SMALL_BYTES, 3 * eighth)
 
     def add_record(self, store: StoreConnection, key: str) -> None:

@@ -5,6 +5,7 @@ What is guaranteed is that the first publication wins, and that every rank is gi
 """
 
 import contextlib
+import functools
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -15,24 +16,15 @@ from ..distributed.store import NOTICE_S, StoreClient, StoreConnection
 from ..utils import processes
 from ..utils.log import log, printable
 from . import warm_nodes
-from .budget import RecordFeed, StoreBudget
+from .budget import SMALL_BYTES, RecordFeed, StoreBudget
+from .mirror import ChangeList, Mirror
 from .records import Record, State
 from .task_board import TaskBoard
 from .wait_policy import WaitPolicy
-from .warm_nodes import OfferQueue
 
 DEFAULT_STORE_BYTES = 512 << 20
 _MAX_REQUESTS = 8
-_MAX_SKIPS = 3  # Polls skipped in a row for a neighbour that has the lock. It may be frozen, hence the limit.
 _RELEASED = str(Record())
-
-
-@dataclass(frozen=True)
-class Neighbours:
-    """How a rank that waits for an entry cooperates with the other processes of its node."""
-
-    have_fetched: Callable[[], bool]
-    try_lock: Callable[[], contextlib.AbstractContextManager[bool]]  # Yields `False` while one of them asks the store.
 
 
 @dataclass
@@ -71,13 +63,15 @@ class Claims:
         self.largest_payload = self._budget.largest_payload
         self.board = TaskBoard(client, f"{self.attempt}/tasks/{stack}", self._budget.task_bytes)
         self._feed = RecordFeed()
-        self._offers = OfferQueue(client, self._prefix, self._post_offer)
+        self._memory = client.node_memory
+        self._changes = ChangeList(f"changes/{stack}", self._budget.change_bytes)
+        self._mirror = Mirror(client, self._changes, wait_policy.timeout_s)
         self._joined_at = time.time()
         self._is_follower = self._rank not in (0, own_node.rank)  # Neither rank 0 nor its node's first rank.
 
     def find(self, name: str, label: str) -> Record | None:
         """The publication, if there is one or a warm node can make one. Never waits for a build."""
-        outcome = self._wait(name, label, before_claim=None)
+        outcome = self._wait(name, label, before_claim=None, has_arrived=lambda: False)
         return outcome if isinstance(outcome, Record) else None
 
     def acquire(
@@ -85,13 +79,10 @@ class Claims:
         name: str,
         label: str,
         before_claim: Callable[[], object] = lambda: None,
-        neighbours: Neighbours | None = None,
+        has_arrived: Callable[[], bool] = lambda: False,
     ) -> Record | Lease | None:
         """Wait until the entry is published or this process may build it. `None` if a neighbour fetches it first."""
-        policy, interval_s = self._wait_policy, self.client.poll_interval_s
-        if neighbours and self._is_follower and policy.wait_for_local_leader(neighbours.have_fetched, interval_s):
-            return None
-        return self._wait(name, label, before_claim, neighbours)
+        return self._wait(name, label, before_claim, has_arrived)
 
     def try_acquire(self, name: str) -> Lease | None:
         """Claim an entry that no one has or is building, without first leaving it to rank 0."""
@@ -100,11 +91,23 @@ class Claims:
 
     def reserve(self, name: str) -> Lease | None:
         """Claim an entry that no one has asked for yet, while we look in the archive. `find` waits for that."""
+        if self._memory.folder and self.client.call(self._known_text, self._key(name)):
+            return None
         return self._claim(name, "", is_copying=True)
 
     def count(self, name: str, amount: int = 1) -> int:
         """Add to a counter that this attempt keeps under a name, and return its value."""
         return self.client.call(self._count, name, amount)
+
+    def is_among_first(self, name: str, first: int) -> bool:
+        """Count this process under a name. Once one process of a node has come too late, the others do not ask."""
+        question = f"{self._key(name)}/is-past-{first}"
+        if self._memory.recall(question):
+            return False
+        count = self.count(name)
+        if count >= first:
+            self._memory.remember(question, b"1")
+        return count <= first
 
     def set_note(self, name: str, text: str) -> str:
         """Returns the first text that was set under the name in this attempt."""
@@ -134,26 +137,33 @@ class Claims:
         """Upload a result, and renew its lease meanwhile. Returns a different publication, if one came first."""
         key, digest = self._key(name), blobs.digest_of_head(data)
         ours = Record(State.DONE, self._rank, self.attempt, nonce=_nonce(), sha256=digest, size=len(data))
-        text = self.client.peek(key)
+        # Peers may wait for the holder of a lease, which therefore trusts no copy of an evicted publication.
+        text = self.client.call(self._mirror.read_from_store if lease else self._mirror.read, key)
         record = Record.parse(text, self.attempt)
         if record.state is not State.DONE:
             if len(data) > self.largest_payload:
                 refusal = self._failure("it is too large for store_limit_mb")
                 self.client.call(self._compare_set, key, text, str(refusal))
                 return None
-            blobs.upload(
-                self.client, data, digest, ours.nonce, on_progress=lambda: self.renew(lease or Lease(name, None))
-            )
+            blobs.upload(self.client, data, digest, ours.nonce, lambda: self.renew(lease) if lease else None)
             record = self.client.call(self._finish_publishing, key, text, ours)
         self._unresponsive.discard(record.rank)
         return None if record.sha256 == digest else record
 
     def download(self, record: Record) -> bytes:
-        return blobs.download(self.client, record.sha256, record.size, record.nonce)
+        """A node remembers a small payload, since a decision is in no cache from which its neighbours could take it."""
+        fetch = functools.partial(blobs.download, self.client, record.sha256, record.size, record.nonce)
+        if record.size > SMALL_BYTES:
+            return fetch()
+        with self._memory.turn_to_ask(record.sha256, timeout_s=self._mirror.stale_s):
+            data = self._memory.recall(record.sha256)
+            if not data or blobs.digest_of_head(data) != record.sha256:
+                self._memory.remember(record.sha256, data := fetch())
+        return data
 
     def is_published(self, name: str, publication: Record) -> bool:
         """False once the budget has evicted the payload."""
-        return self.client.peek(self._key(name)) == str(publication)
+        return self.client.call(self._mirror.read_from_store, self._key(name)) == str(publication)
 
     def renew(self, lease: Lease) -> None:
         """Tell waiters of progress."""
@@ -176,15 +186,13 @@ class Claims:
 
     def release_if_orphaned(self, name: str) -> None:
         """Release a claim whose process has ended on this host."""
-        self.client.call(self._release_if_orphaned, name)
+        self.client.call(self._release_if_orphaned, name, self.client.peek(self._key(name)))
 
     def offer(self, name: str, written_at: float = 0.0) -> None:
         """Say that this node has an entry, and upload it if a peer is building it. Does not wait."""
         # What reached the node after we joined came through the store, unless another job shares the cache.
-        if written_at > self._joined_at and self._is_follower:
-            self._wait_policy.local_leader_helps = True
-        else:
-            self._offers.add(name)
+        if not (written_at > self._joined_at and self._is_follower):
+            self.client.submit(self._post_offer, name)
 
     def answer_request(self, name: str, read: Callable[[str], bytes | None]) -> None:
         """Upload an entry of this node's. If the node no longer has it, the waiters are left to claim it."""
@@ -198,13 +206,13 @@ class Claims:
             self.release(lease)
 
     def _wait(
-        self, name: str, label: str, before_claim: Callable[[], object] | None, neighbours: Neighbours | None = None
+        self, name: str, label: str, before_claim: Callable[[], object] | None, has_arrived: Callable[[], bool]
     ) -> Record | Lease | None:
         """With no `before_claim` it claims nothing, and waits only for an upload."""
         started = progressed = time.monotonic()
         seen, has_logged, has_waited, requests, policy = None, False, False, 0, self._wait_policy
         was_begun = False  # A build that was begun and given up is not left to rank 0 again.
-        for now, text, record in self._watch(name, neighbours):
+        for now, text, record in self._watch(name, has_arrived):
             if text != seen:
                 seen, progressed = text, now
             if record.state is State.DONE:
@@ -232,46 +240,54 @@ class Claims:
                 if now - started > NOTICE_S and not has_logged:
                     has_logged = True
                     self._log_wait(name, label, record, now - started)
-            elif before_claim and (was_begun or not (self._rank and policy.should_wait_for_leader(now - started))):
+            elif before_claim and (was_begun or not self._is_left_to_rank_0(now - started)):
                 before_claim()
                 if lease := self._claim(name, text):
                     return lease
         return None
 
-    def _watch(self, name: str, neighbours: Neighbours | None) -> Iterator[tuple[float, str, Record]]:
-        """Poll an entry's record until a neighbour has fetched the entry. In a large job a node's ranks take turns."""
-        has_arrived = neighbours.have_fetched if neighbours else lambda: False
-        try_lock = neighbours.try_lock if neighbours and self._rank and self.client.is_large_job else None
-        skips = 0
+    def _is_left_to_rank_0(self, waited_s: float) -> bool:
+        return self._rank != 0 and self._wait_policy.should_wait_for_leader(waited_s - self._mirror.lag_s())
+
+    def _watch(self, name: str, has_arrived: Callable[[], bool]) -> Iterator[tuple[float, str, Record]]:
+        """Poll an entry's record until a neighbour has fetched the entry."""
+        started = time.monotonic()
         for now in self.client.polls(has_arrived):
             if has_arrived():
                 return
-            with try_lock() if try_lock else contextlib.nullcontext(True) as is_locked:
-                if skips := 0 if is_locked or skips == _MAX_SKIPS else skips + 1:
-                    continue
-                text, record = self.client.call(self._read, name)
-            yield now, text, record
+            yield now, *self.client.call(self._read, name, now - started)
 
-    def _release_if_orphaned(self, store: StoreConnection, name: str) -> str:
-        """Returns the entry's value afterwards."""
-        record = Record.parse(text := store.peek(self._key(name)), self.attempt)
+    def _release_if_orphaned(self, store: StoreConnection, name: str, text: str) -> str:
+        """Given the entry's value, returns its value afterwards."""
+        record = Record.parse(text, self.attempt)
         is_orphaned = record.state is State.CLAIMED and processes.has_ended(record.process)
-        return store.compare_set(self._key(name), text, _RELEASED) if is_orphaned else text
+        return self._compare_set(store, self._key(name), text, _RELEASED) if is_orphaned else text
 
-    def _read(self, store: StoreConnection, name: str) -> tuple[str, Record]:
+    def _read(self, store: StoreConnection, name: str, waited_s: float = 0.0) -> tuple[str, Record]:
         """The entry's value, and what it means to this rank, given the warm nodes' listings."""
-        record = Record.parse(text := self._release_if_orphaned(store, name), self.attempt)
+        text = self._release_if_orphaned(store, name, self._mirror.read(store, self._key(name), waited_s))
+        record = Record.parse(text, self.attempt)
         # The node's own entry is missing or damaged, or the caller would not be here.
         excluded = self._unresponsive | {self._own_node.server}
         if record.state is State.OPEN and text != _RELEASED:
-            record = self.listings.find_offer(store, name, excluded) or record
+            record = self.listings.find_offer(functools.partial(self._read_listing, store), name, excluded) or record
         elif record.state is State.OFFERED and record.rank in self._unresponsive:
             record = Record()
         return text, record
 
+    def _read_listing(self, store: StoreConnection, key: str) -> bytes:
+        listing = self._memory.recall(key, self._mirror.stale_s)
+        if listing is None:
+            self._memory.remember(key, listing := store.read(key))
+        return listing
+
+    def _known_text(self, store: StoreConnection, key: str) -> str:
+        """A value that the node knows of, which spares a `compare_set` that would fail. "" if it knows of none."""
+        return self._mirror.read(store, key) if self._memory.folder else ""
+
     def _post_offer(self, store: StoreConnection, name: str) -> None:
-        offer = str(replace(self._own_node, nonce=_nonce()))
-        record = Record.parse(self._compare_set(store, self._key(name), "", offer), self.attempt)
+        key, offer = self._key(name), str(replace(self._own_node, nonce=_nonce()))
+        record = Record.parse(self._known_text(store, key) or self._compare_set(store, key, "", offer), self.attempt)
         if record.state is State.CLAIMED and not record.is_copying:
             warm_nodes.request_upload(store, self._own_node.server, name)
 
@@ -280,11 +296,13 @@ class Claims:
         key, claim = self._key(name), str(replace(offer, state=State.CLAIMED, is_copying=True, nonce=_nonce()))
         is_first = self._compare_set(store, key, text, claim) == claim
         if is_first and not warm_nodes.request_upload(store, offer.server, name):
-            store.compare_set(key, claim, _RELEASED)
+            self._compare_set(store, key, claim, _RELEASED)
 
     def _compare_set(self, store: StoreConnection, key: str, old: str, new: str) -> str:
-        current = store.compare_set(key, old, new)
-        if not old and current == new:
+        current = self._mirror.remember(key, store.compare_set(key, old, new))
+        if current == new and self.client.is_large_job:
+            self._changes.add(store, key, new)
+        if current == new and not old:
             self._budget.add_record(store, key)
         return current
 
@@ -313,8 +331,8 @@ class Claims:
         return record
 
     def _claim(self, name: str, text: str, *, is_copying: bool = False) -> Lease | None:
-        record = Record(State.CLAIMED, self._rank, self.attempt, nonce=_nonce(), is_copying=is_copying)
-        record = replace(record, process=processes.own_id())
+        process = processes.own_id()
+        record = Record(State.CLAIMED, self._rank, self.attempt, nonce=_nonce(), process=process, is_copying=is_copying)
         self._note_claim(name)
         try:
             current = self.client.call(self._compare_set, self._key(name), text, str(record))
@@ -327,12 +345,15 @@ class Claims:
         return Record(State.FAILED, self._rank, self.attempt, error=error)
 
     def _update_lease(self, lease: Lease, record: Record) -> None:
-        self.client.submit(StoreConnection.compare_set, self._key(lease.name), str(lease.record), str(record))
+        is_renewal = record.state is State.CLAIMED
+        change: Callable[..., str] = StoreConnection.compare_set if is_renewal else self._compare_set
+        self.client.submit(change, self._key(lease.name), str(lease.record), str(record))
         lease.record = record
 
     def _log_wait(self, name: str, label: str, claim: Record, waited_s: float) -> None:
         """Only the first waiter logs, or a thousand ranks would print a thousand lines."""
-        if self.client.add(f"{self._key(name)}/notice", 1) == 1:
+        key = f"{self._key(name)}/notice"
+        if self._memory.is_new(key) and self.client.add(key, 1) == 1:
             log.info("rank %d has waited %.0f s for %s from rank %d", self._rank, waited_s, label, claim.rank)
 
     def _key(self, name: str) -> str:

@@ -153,6 +153,7 @@ class Membership:
                 stack=worker_env.stack if worker_env else "",
                 wait_policy=WaitPolicy(self._settings.leader_grace_s, self.wait_timeout_s, _grace),
                 store_bytes=self._settings.store_bytes,
+                run_dir=worker_env.run_dir if worker_env else None,
             )
         except BaseException:
             client.close()

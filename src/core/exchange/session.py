@@ -32,6 +32,7 @@ class SessionInfo:
     attempt: int
     node: str
     wait_timeout_s: float
+    node_memory: str = ""  # Its folder.
 
     def __str__(self) -> str:
         return json.dumps(asdict(self))
@@ -46,8 +47,10 @@ class SessionInfo:
     def connect(self, stack: str, grace_s: float, store_bytes: int, run_dir: Path | None = None) -> Claims:
         """`run_dir` is the rank's folder, where it and its workers share a `GraceState` and list their claims."""
         grace = GraceState(run_dir / GRACE if run_dir else None)
+        client = open_client(self.rank_info, self.wait_timeout_s)
+        client.share_answers_in(self.node_memory)
         return Claims(
-            open_client(self.rank_info, self.wait_timeout_s),
+            client,
             stack=stack,
             own_node=Record.parse(self.node, self.attempt),
             wait_policy=WaitPolicy(grace_s, lambda: self.wait_timeout_s, grace, is_worker=True),
@@ -72,6 +75,7 @@ class Session:
         stack: str,
         wait_policy: WaitPolicy,
         store_bytes: int = DEFAULT_STORE_BYTES,
+        run_dir: Path | None = None,
     ) -> None:
         self.client = client
         self.rank_info, self.rank, self.world_size = client.rank_info, client.rank, client.world_size
@@ -81,7 +85,8 @@ class Session:
         self.prefix = f"{attempt}/{activations}"
         self._cpu_pool = f"{self.prefix}/cpus/{cpu_pool_id}"
         self._upload_server = UploadServer(client, attempt)
-        self._node = client.call(self._register, node_id)
+        self._node, self._node_memory = client.call(self._register, node_id, run_dir)
+        client.share_answers_in(self._node_memory)
         self.is_local_leader = self._node == str(self._upload_server.offer)
         self._wait_policy = wait_policy
         own_node = Record.parse(self._node, attempt)
@@ -98,7 +103,7 @@ class Session:
         return self.client.call(current_attempt, self.rank_info) == self._attempt
 
     def session_info(self) -> SessionInfo:
-        return SessionInfo(self.rank_info, self._attempt, self._node, self._wait_policy.timeout_s())
+        return SessionInfo(self.rank_info, self._attempt, self._node, self._wait_policy.timeout_s(), self._node_memory)
 
     def ranks_on_these_cpus(self) -> int:
         return self.client.add(self._cpu_pool, 0)
@@ -142,10 +147,13 @@ class Session:
         self._upload_server.close()
         self.client.close()
 
-    def _register(self, store: StoreConnection, node_id: str) -> str:
+    def _register(self, store: StoreConnection, node_id: str, run_dir: Path | None) -> list[str]:
+        """Returns the offer of the node's first rank, and the folder of the node's memory, which is in that rank's."""
         store.add(f"{self.prefix}/members", 1)
         store.add(self._cpu_pool, 1)
-        return store.compare_set(f"{self.prefix}/node/{node_id}", "", str(self._upload_server.offer))
+        offer = self._upload_server.offer
+        own = [str(offer), str(run_dir / f"answers-{offer.server}") if run_dir else ""]
+        return list(json.loads(store.compare_set(f"{self.prefix}/node/{node_id}", "", json.dumps(own))))
 
     def _read_figures(self, store: StoreConnection, ranks: range) -> dict[int, dict[str, Any]]:
         posted = {rank: store.peek(f"{self.prefix}/figures/{rank}") for rank in ranks}

@@ -1,21 +1,18 @@
-"""How long a process waits for rank 0, for its node's first rank, and for a peer that makes no progress."""
+"""How long a process waits for rank 0, and for a peer that makes no progress."""
 
 import contextlib
 import math
 import os
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..utils.files import write_atomic
 from ..utils.log import log
-from ..utils.polls import polls
 from ..utils.signals import suppress
 
 GRACE = "grace"  # The file's name, in the folder of a rank's run.
 _SUSPENDED = "grace-suspended"  # A file beside it.
-HEAD_START_S = 0.25
 _UNRESPONSIVE_WAIT_S = 0.5
 
 
@@ -66,7 +63,6 @@ class WaitPolicy:
     timeout_s: Callable[[], float]
     grace: GraceState = field(default_factory=GraceState)
     is_worker: bool = False
-    local_leader_helps: bool = True
     unresponsive: set[object] = field(default_factory=set)  # Ranks that let a claim run out, until they publish again.
     blocks_without_grace: int = 0
 
@@ -98,17 +94,6 @@ class WaitPolicy:
         timeouts, leader_serves = self.grace.read()
         if not leader_serves:
             self.grace.write(timeouts, True)
-
-    def wait_for_local_leader(self, arrived: Callable[[], bool], poll_interval_s: float) -> bool:
-        """Wait briefly for the node's first rank to fetch an entry, so that a node asks the store only once.
-
-        If that wait times out, a rank stops doing this until a neighbour next fetches an entry for it.
-        """
-        if self.local_leader_helps:
-            deadline = time.monotonic() + min(poll_interval_s, HEAD_START_S)
-            next(now for now in polls() if arrived() or now > deadline)
-            self.local_leader_helps = arrived()
-        return self.local_leader_helps
 
     def is_overdue(self, owner: int, waiter: int, label: str, silent_s: float) -> bool:
         if owner in self.unresponsive:

@@ -1,9 +1,6 @@
 """How a node with a filled cache (a warm node) serves the others: it lists its entries, and uploads them on request."""
 
-import collections
 import hashlib
-import itertools
-import random
 import uuid
 from collections.abc import Callable, Collection, Sequence
 
@@ -15,7 +12,6 @@ from .records import Record, State
 
 MAX_LISTS = 4
 MAX_NAMES = 7000  # At 8 bytes a name, a list is one chunk.
-_MAX_BATCH = 256  # Offers at a time. Their keys make a request of about 30 kB.
 _STOP = b"/"
 
 
@@ -37,9 +33,9 @@ class NodeListings:
         if (slot := store.add(f"{self._prefix}/count", 1) - 1) < MAX_LISTS:
             store.set(f"{self._prefix}/{slot}", str(offer).encode() + b"\n" + hashes)
 
-    def find_offer(self, store: StoreConnection, name: str, excluded: Collection[object]) -> Record | None:
+    def find_offer(self, read: Callable[[str], bytes], name: str, excluded: Collection[object]) -> Record | None:
         """The offer of a node that lists `name`, and whose rank and upload server are not among `excluded`."""
-        while len(self._known) < MAX_LISTS and b"\n" in (posted := store.read(f"{self._prefix}/{len(self._known)}")):
+        while len(self._known) < MAX_LISTS and b"\n" in (posted := read(f"{self._prefix}/{len(self._known)}")):
             head, _, hashes = posted.partition(b"\n")
             offer = Record.parse(head.decode(errors="replace"), attempt=0)
             self._known.append((offer, {hashes[at : at + 8] for at in range(0, len(hashes), 8)}))
@@ -92,30 +88,3 @@ def _post(store: StoreConnection, server_id: str, message: bytes) -> None:
 
 def _short_hash(name: str) -> bytes:
     return hashlib.sha256(name.encode(errors="replace")).digest()[:8]
-
-
-class OfferQueue:
-    """Tells the job which entries this node has, without waiting for the store.
-
-    In a large job most ranks have the same entries, so a rank with a backlog first asks whether all are known.
-    """
-
-    def __init__(self, client: StoreClient, prefix: str, post: Callable[[StoreConnection, str], None]) -> None:
-        self._client, self._prefix, self._post = client, prefix, post
-        self._backlog: collections.deque[str] = collections.deque()
-
-    def add(self, name: str) -> None:
-        if not self._client.lost:
-            self._backlog.append(name)
-            self._client.submit(self._post_backlog)
-
-    def _post_backlog(self, store: StoreConnection) -> None:
-        names = [self._backlog.popleft() for _ in range(min(len(self._backlog), _MAX_BATCH))]
-        is_batched = self._client.is_large_job
-        if is_batched:
-            random.Random(self._client.rank).shuffle(names)  # So that ranks do not all post the same name.
-        for posted in itertools.count():
-            is_time_to_ask = is_batched and len(names) > 1 and posted & (posted - 1) == 0  # After 0, 1, 2, 4, ...
-            if not names or (is_time_to_ask and store.has_all([self._prefix + name for name in names])):
-                return
-            self._post(store, names.pop())

@@ -66,7 +66,7 @@ def as_archive(value: object) -> str:
     if _BOOLEANS.get(word := os.path.expandvars(text).lower()) is False or word in _NOTHING:
         return OFF
     _refuse_leftovers(text)
-    if re.search(rf"[,;]\s*(/|~|{_SCHEME}://)|\s{_SCHEME}://|^/[^:]*:/", without_password(text)):
+    if re.search(rf"[,;]\s*(/[^/]|~|{_SCHEME}://)|\s{_SCHEME}://|^/[^:]*:/", without_password(text)):
         raise ValueError("one place. Several go into base_archives, with commas between them")
     if isinstance(value, str) and (url := re.match(rf"({_SCHEME})://(.*)", text, re.DOTALL)):
         if url[1].lower() in ("file", "local"):

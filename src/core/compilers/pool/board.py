@@ -140,7 +140,7 @@ class Board:
         if not board:
             return 1
         for batch, tasks in unposted:
-            if self._peers.count(f"posts-{batch.name}") == 1:
+            if self._peers.is_among_first(f"posts-{batch.name}", 1):
                 board.post(batch.name, batch.priority, tasks)
         helps = board.is_helper and bool(self._runner.in_worker or self._idle_blocks)
         posted = board.read_new() if helps else []

@@ -162,9 +162,9 @@ class GraphFolder(NodePlace):
             return [record.entry for record in records if record and record.entry]
         return []
 
-    def write_lock(self, name: str, *, wait: bool = True) -> contextlib.AbstractContextManager[bool]:
+    def write_lock(self, name: str) -> contextlib.AbstractContextManager[bool]:
         """Graphs share a few lock files, since eviction removes only those of kernels."""
-        return self._locks.write_lock(f"graphs-{digest_of(name.encode())[0]}", wait=wait)
+        return self._locks.write_lock(f"graphs-{digest_of(name.encode())[0]}")
 
     def _pin(self, name: str) -> None:
         """The pins are also the list from which rank 0 learns what to archive."""

@@ -259,7 +259,7 @@ class Lowering:
 
     def _wait_for(self, key: EntryKey, state: State, may_claim: bool) -> Entry | Build | None:
         """`None` if no one delivers the graph, and this rank must not hold its claim."""
-        is_first_waiter = state is State.CLAIMED and self._peers.count(key.name) == 1
+        is_first_waiter = state is State.CLAIMED and self._peers.is_among_first(key.name, 1)
         if is_first_waiter and may_claim and backward.can_go_first():
             raise backward.GoFirst
         if not may_claim and state in (State.OPEN, State.FAILED):
