@@ -42,7 +42,7 @@ test-foundry: $(VENVS)/foundry/.ready
 	$(<D)/bin/python $(PYTEST) -m foundry tests/callbacks/test_foundry.py
 
 test-launchers: $(VENVS)/launchers/.ready
-	$(<D)/bin/python $(PYTEST) -m launchers tests/end_to_end/test_launchers.py
+	$(<D)/bin/python $(PYTEST) -m launchers tests/end_to_end/test_launchers.py tests/end_to_end/test_auto.py
 
 GPU_TESTS = tests/end_to_end/test_gpu.py tests/end_to_end/test_gpu_autotune.py tests/end_to_end/test_gpu_devices.py \
 	tests/end_to_end/test_cold_start.py tests/end_to_end/test_graphs.py tests/callbacks/test_transformers.py
@@ -82,7 +82,7 @@ $(UV):
 	$(VENVS)/uv/bin/python -m pip install --quiet uv
 
 .PRECIOUS: $(VENVS)/%/.ready
-$(VENVS)/%/.ready: requirements/%.txt requirements/tools.txt pyproject.toml | $(UV)
+$(VENVS)/%/.ready: requirements/%.txt requirements/tools.txt pyproject.toml setup.py | $(UV)
 	@$(PYTHON) -c 'import sys; v = sys.version_info[1]; \
 		first, last = {"current": (11, 15), "gpu": (10, 14)}.get("$*", (10, 12)); first <= v <= last or sys.exit( \
 		f"The $* stack needs Python 3.{first} to 3.{last}, not 3.{v}. Try: make $(MAKECMDGOALS) PYTHON=python3.12")'

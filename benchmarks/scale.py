@@ -37,14 +37,17 @@ from compile_once.core.distributed.barrier import Barrier
 from compile_once.core.entries import EntryKey, EntryKind, Files, Peers, SharedCache, State
 from compile_once.core.entries.kinds import GRAPH, Home
 from compile_once.core.entries.places import KernelFolder
+from compile_once.core.exchange import mirror
 from compile_once.core.exchange.claims import Claims
 from compile_once.core.exchange.session import Session
 from compile_once.core.exchange.wait_policy import WaitPolicy
 from compile_once.core.recorder.stats import Stats
+from compile_once.core.utils import polls
 from compile_once.core.utils.faults import Faults
 
 RANKS_PER_NODE = 8
 RANKS_PER_PROCESS = 64
+RANKS_IN_REAL_TIME = 64
 WORKERS = 16  # Inductor's, which by default only rank 0 starts.
 TUNERS = 4
 GRAPHS = 4
@@ -54,6 +57,8 @@ COMPILE_S = 0.3
 KERNEL_BYTES = 30_000
 TIMEOUT_S = 3000.0
 FORK = multiprocessing.get_context("fork")
+
+slowdown = 1.0
 
 
 @dataclass(frozen=True)
@@ -119,7 +124,7 @@ def cache_for(root: Path, run: str, claims: Claims, stats: Stats) -> tuple[Share
 
 
 def compile_kernel(key: EntryKey) -> Files:
-    time.sleep(COMPILE_S)
+    time.sleep(COMPILE_S * slowdown)
     return {"binary": random.Random(key.name).randbytes(KERNEL_BYTES)}
 
 
@@ -151,7 +156,7 @@ def lower(cache: SharedCache, peers: Peers, name: str) -> None:
     key = EntryKey(name, "graph", EntryKind.GRAPH)
 
     def generate_code() -> Files:
-        time.sleep(LOWER_S)
+        time.sleep(LOWER_S * slowdown)
         return {"graph": random.Random(name).randbytes(GRAPH_BYTES)}
 
     with contextlib.ExitStack() as scope:
@@ -211,11 +216,25 @@ def one_rank(plan: Plan, rank: int, together: Any) -> Counter[str]:
     return Counter(stats.counts())
 
 
+def slow_the_clock(factor: float) -> None:
+    """One core cannot run a thousand ranks in real time. So builds and the pauses between polls are made longer alike.
+
+    Otherwise a build would take ten times its time while nodes polled at their real rate.
+    """
+    global slowdown
+    slowdown = factor
+    store.POLLS_PER_S /= factor
+    store._LONGEST_NODE_INTERVAL_S *= factor
+    store._WAKE_CHECK_S *= factor
+    mirror._STALE_S *= factor
+    node_cache._POLL_S *= factor
+    node_cache._WRITE_POLL_S *= factor**2  # The lock's holder is slow as well, and polling it is costly.
+    polls.time = SimpleNamespace(monotonic=time.monotonic, sleep=lambda seconds: time.sleep(seconds * factor))
+
+
 def some_ranks(plan: Plan, ranks: range, processes: Any, results: Any) -> None:
     barrier.ABSENT_TIMEOUT_S = node_cache.WRITE_LOCK_S = TIMEOUT_S
-    # A thousand threads that look at their node's disk as often as a rank does would leave no CPU for anything else.
-    node_cache._POLL_S = store._WAKE_CHECK_S = max(store._WAKE_CHECK_S, plan.ranks / 2000)
-    node_cache._WRITE_POLL_S = max(node_cache._WRITE_POLL_S, plan.ranks / 4000)
+    slow_the_clock(max(1, plan.ranks / RANKS_IN_REAL_TIME))
     Meter.install()
     together = threading.Barrier(len(ranks), action=processes.wait)
 
@@ -265,7 +284,7 @@ def measure(ranks: int, kernels: int, store_mb: float) -> dict[str, Any]:
             other.check(["heartbeat"])
             latencies.append(1e3 * (time.perf_counter() - before))
             peak_rss = max(peak_rss, server.memory_info().rss)
-            time.sleep(0.2)  # Its requests count in the store's CPU time too.
+            time.sleep(0.02 * max(1, ranks / RANKS_IN_REAL_TIME))  # Its requests count in the store's CPU time too.
         together.wait()
         seconds, cpu_s = time.monotonic() - started, sum(server.cpu_times()[:2]) - cpu_s
         connections = len(server.net_connections()) - idle_sockets

@@ -39,6 +39,7 @@ def run_job(ranks: int, *, library: bool) -> tuple[str, dict[str, str]]:
             "TRITON_CACHE_DIR": str(folder / "triton"),
             "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
             "OMP_NUM_THREADS": "1",
+            "TRITON_DEFAULT_FP_FUSION": "1",  # The default. Triton 3.9 warns in every process where it is unset.
             compile_log.VARIABLE: str(folder / "compiles"),
         }
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]

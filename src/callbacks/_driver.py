@@ -39,6 +39,7 @@ class Driver:
         self.patches = Patches()  # The methods that a warm-up has replaced.
         self._block: contextlib.ExitStack | None = None
         self._logged: dict[str, float] | None = None
+        self._news = 0
         if is_open:
             self._start(activate(**self.keywords))
         else:
@@ -79,10 +80,12 @@ class Driver:
         self.begin(job.step(phase, number, first=self._is_first))
 
     def end_step(self) -> bool:
-        """Returns whether the step was a first one, after which the figures are worth logging."""
+        """Returns whether the figures are worth logging: after a first step, or once a rank has traced again."""
         self.end()
         was_first, self._is_first = self._is_first, False
-        return was_first
+        live = live_activation(self.job)
+        self._has_only_news = bool(live and not was_first and live.news() != self._news)
+        return was_first or self._has_only_news
 
     def start_loop(self) -> None:
         self._started_phases &= {"train"}
@@ -111,9 +114,12 @@ class Driver:
 
     def log_figures(self, sinks: Sequence[Sink]) -> None:
         """Write the totals, unless they are the same as last time."""
+        live, has_only_news, self._has_only_news = live_activation(self.job), self._has_only_news, False
+        self._news = live.news() if live else 0
         if not sinks or self.job.settings.disable:
             return
-        metrics = self.job.report().metrics()
+        # In mid-run the other ranks' figures have been read in the background, and no step waits for the store.
+        metrics = (live.report(fresh=False) if live and has_only_news else self.job.report()).metrics()
         if metrics == self._logged:
             return
         self._logged = metrics
@@ -150,8 +156,8 @@ class Driver:
         self._started_phases: set[str] = set()
         self._warmed_phases: set[str] = set()
         self._phase = ""
-        self._is_first = False
-        self._logged = None
+        self._is_first = self._has_only_news = False
+        self._logged, self._news = None, 0
         if live_activation(job):
             atexit.register(self._at_exit)  # After the job's own, so that this one runs first.
 

@@ -51,6 +51,8 @@ def _lines(reports: list[NodeReport], between: list[Finding]) -> Iterator[str]:
     """The first rank is shown in full. Of the others only what is wrong is shown, once for all that share it."""
     first = reports[0]
     yield f"{first.host}: " + ", ".join(f"{name} {value}" for name, value in first.facts.items())
+    for heading, values in first.details.items():
+        yield f"{heading}: " + (", ".join(f"{name}={value}" for name, value in values.items()) or "none")
     found_by: dict[Finding, list[NodeReport]] = {finding: [] for finding in first.findings}
     for report in reports:
         for finding in report.findings:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from ..core import auto
 from ..core.diagnosis.software import own_version
 from ..core.errors import CompileOnceError
 from ..core.utils.urls import without_passwords
@@ -45,6 +46,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = make_parser().parse_args(argv)
+    auto.hand_over()  # The doctor's trial kernel does not make it a training process.
     try:
         outcome = arguments.handler(arguments)
         sys.stdout.flush()

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from importlib.machinery import SourceFileLoader, SourcelessFileLoader
 from types import ModuleType
 
+from ..core import auto
 from ..core.errors import CompileOnceError
-from ..core.job import activate
 from ._common import Commands
 
 
@@ -40,7 +40,7 @@ def _prepare(arguments: argparse.Namespace) -> Callable[[], object]:
     sys.argv[:] = [target, *filter(None, [arguments.local_rank]), *argv[1:]]
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = os.getcwd() if arguments.is_module else os.path.dirname(os.path.realpath(target))
-    activate()  # It ends with the process, so the script's threads and exit handlers are covered too.
+    auto.start()  # It ends with the process, so the script's threads and exit handlers are covered too.
     if not arguments.is_module:
         return lambda: _run_path(os.path.abspath(target))
     # Only the top package is looked for, since finding a module below it would run the script's code here.

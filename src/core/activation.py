@@ -8,10 +8,12 @@ import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from . import patch_targets
 from .background import BackgroundTasks
 from .cache.stock_cache import mention_once
 from .compilers.context import CompileContext, reset_context_after_fork, set_context
 from .compilers.inductor import async_compile, spans
+from .compilers.inductor.blocks import RepeatedBlocks
 from .compilers.inductor.codecache import CodeCacheHooks
 from .compilers.inductor.graphs import cache as graphs
 from .compilers.inductor.graphs.support import note_if_unsupported
@@ -32,6 +34,7 @@ from .reporting.progress import Progress
 from .reporting.publisher import Publisher
 from .reporting.start_clock import StartClock
 from .settings import Settings
+from .unnamed_steps import UnnamedSteps
 from .utils import threads
 from .utils.faults import Faults
 from .utils.log import log
@@ -49,8 +52,9 @@ _COMPILER_GUARD = ("hooking into the compilers", "each rank compiles for itself"
 class Activation:
     """The active library in one process. All of the process's nested `Job` handles share it."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, settings: Settings, *, automatic_since: float | None = None) -> None:
+        """For a program with no call of ours, `automatic_since` is the time from which its start is measured."""
+        self.settings, self._automatic_since = settings, automatic_since
         self._start()
 
     @property
@@ -63,12 +67,13 @@ class Activation:
         self.phases = Phases()
         self.context: CompileContext | None = None
         self._patches = Patches()
-        self._recompiles = RecompileMonitor(self._patches)
+        self._recompiles, self._blocks = RecompileMonitor(self.phases, self.faults), RepeatedBlocks(self.faults)
+        self._steps: UnnamedSteps | None = None
         self._clock: StartClock | None = None
         self._cleanup = contextlib.ExitStack()  # Closes what has been started, last first.
         self._background: BackgroundTasks | None = None
         self._pid = os.getpid()
-        self._has_announced = self._has_given_size = False
+        self._has_announced = self._has_given_size = self._is_silent = False
         self._summarised_figures: Figures | None = None
         self.is_open = True
         try:
@@ -86,12 +91,12 @@ class Activation:
         compilers = CompilerHooks(settings, patches, faults)
         worker_env = None if (is_worker := _is_worker_of_a_rank()) else self._install(compilers)
         self._worker_env = worker_env
-        self.stats = stats = Stats(worker_env.journal if worker_env else None)
+        self.stats = stats = Stats(worker_env.journal if worker_env else None, began_at=self._automatic_since)
         self._cleanup.callback(stats.counts)  # Reads the workers' journal before its folder is removed.
         self.membership = Membership(settings, faults, worker_env, listener=self)
         self._publisher = Publisher(settings, self.membership, stats, faults, self.figures)
         if is_worker:  # Its rank logs the opening line and the summary.
-            self._has_announced, self._has_given_size, self._summarised_figures = True, True, self.figures()
+            self._has_announced = self._has_given_size = self._is_silent = True
             return
         with faults.guard(*_COMPILER_GUARD):
             if worker_env:
@@ -107,10 +112,17 @@ class Activation:
             # After the hooks for graphs, so that a file is checked before those read it.
             CodeCacheHooks(patches, faults, stats, compilers.read_only_folder("Inductor"))
             spans.install(patches, stats)
+            self._recompiles.install(patches, on_frame=self._publisher.note_news)
+            self._blocks.install(patches)
         with faults.guard("watching for the process group", "its store is joined at the first barrier"):
             process_group.watch(patches, on_init=self._on_group_init, on_destroy=self._on_group_destroy)
+            if self._automatic_since is not None:
+                self.membership.timeouts.watch_new_groups(patches, faults)
         self._clock = StartClock(stats, self._on_tick)
         self._cleanup.callback(self._clock.close)
+        if self._automatic_since is not None:
+            self._steps = UnnamedSteps(self._clock, stats.timeline, self.phases, self._long_timeouts)
+            self._cleanup.callback(self._steps.close)
         self.join()
         atexit.register(self._at_exit)
 
@@ -134,7 +146,7 @@ class Activation:
 
     def join(self, *, has_met_peers: bool = False) -> None:
         self.membership.join(has_met_peers=has_met_peers)
-        if self.membership.session:
+        if self.membership.session and not self._steps:  # The program may yet take over, with other places.
             self.announce()
 
     def on_connect(self, session: Session) -> None:
@@ -175,6 +187,7 @@ class Activation:
     def figures(self) -> Figures:
         context, clock = self.context, self._clock
         archive = next(iter(context.layers(Home.KERNELS)), None) if context else None
+        so_far = self.stats.timeline.read().since(self.stats.timeline.began, "", "work")
         figures = dataclasses.replace(
             Figures.from_dict(self.stats.counts()),
             late=tuple(self.phases.late),
@@ -182,50 +195,78 @@ class Activation:
             not_archived=tuple(context.not_archived) if context else (),
             tuned_on_every_rank=tuple(context.tuned_on_every_rank) if context else (),
             starts=clock.starts() if clock else (),
-            waited_s=self.stats.timeline.read().parts.get("waiting_s", 0.0),
+            graph_misses=tuple(context.graph_misses) if context else (),
+            tracing_s=so_far.tracing_s,
+            lowering_s=so_far.lowering_s,
+            working_s=so_far.working_s,
+            waited_s=so_far.waiting_s,
             archive_miss=archive.why_missed(context.gpu) if context and archive else "",
             **self._recompiles.figures(),
         )
         has_lowered = any(start.lowering_s for start in figures.starts)
         has_archive = bool(context and (Home.GRAPHS if has_lowered else Home.KERNELS) in context.archives)
-        return dataclasses.replace(figures, advice=advice_for(figures, self.settings, has_archive=has_archive))
+        advice = advice_for(figures, self.settings, has_archive=has_archive, block=self._blocks.found)
+        return dataclasses.replace(figures, advice=advice)
 
     def _on_tick(self, is_due: bool, has_settled: bool) -> None:
         if self.context:
             self.context.check_run_dir()  # The rank's own thread may be waiting for workers that need the folder.
+        if self._steps:
+            self._steps.update()
         if has_settled:
             self.announce()
+            self.note_unsupported()
         self._publisher.on_tick(is_due, has_settled)
 
     def report(self, *, fresh: bool = True) -> Report:
         if self._pid != os.getpid():
             return Report({})
-        return self.membership.report(self.figures(), fresh=fresh)
+        return self._publisher.report(self.figures(), fresh=fresh)
 
-    def check_graphs(self) -> None:
-        with self.faults.guard("reading Dynamo's records", "late graphs are not reported"):
-            self._recompiles.check(self.phases, warn=self.membership.rank == 0)
+    def news(self) -> int:
+        return self._publisher.news()
+
+    def note_unsupported(self) -> None:
+        """Call this after steps and at the end."""
+        with self.faults.guard("checking the version of torch", "what it lacks is not reported"):
+            patch_targets.warn_of_newer_torch(is_shown=self.membership.rank == 0)
             if self.context:
                 note_if_unsupported(self.context)
 
     @contextlib.contextmanager
-    def scope(self, phase: str = SETUP) -> Iterator[None]:
+    def scope(self, phase: str = SETUP, until: str = "step") -> Iterator[None]:
         """A block in which kernels are expected to compile, with collective timeouts stretched. It waits for no one."""
         self.join()
         self.announce()
+        with self._long_timeouts(), self.phases.expecting_compiles():
+            try:
+                with self._clock.first_step(phase, until) if self._clock else contextlib.nullcontext():
+                    yield
+            finally:
+                self._after_scope()
+
+    def on_optimizer_step(self, optimizer: object) -> None:
+        if self._steps and self.is_owner:
+            with self.faults.guard("counting the optimizer's steps", "the summary comes later", can_raise=False):
+                if self._steps.on_step(optimizer):
+                    self.announce()
+                    self.note_unsupported()
+                    self._after_scope()
+                    self._publisher.summarise_soon()
+
+    def _after_scope(self) -> None:
+        self._publisher.post()
+        if self._background:
+            self._background.start_archiving()
+
+    @contextlib.contextmanager
+    def _long_timeouts(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             with self.faults.guard("stretching collective timeouts", "they stay as they are"):
                 if fixed_s := stack.enter_context(self.membership.timeouts.stretched(self.settings.barrier_timeout_s)):
                     warn = functools.partial(self._warn_of_timeout, fixed_s, self.stats.counts())
                     stack.callback(threads.run("timeout-warning", warn, after_s=fixed_s / 2).cancel)
-            stack.enter_context(self.phases.expecting_compiles())
-            try:
-                with self._clock.first_step(phase) if self._clock else contextlib.nullcontext():
-                    yield
-            finally:
-                self._publisher.post()
-                if self._background:
-                    self._background.start_archiving()
+            yield
 
     def _warn_of_timeout(self, fixed_s: float, before: dict[str, float]) -> None:
         now = self.stats.counts()
@@ -278,15 +319,22 @@ class Activation:
                     self._clock.close()
                 if self.context:
                     self.context.close()
-                    note_if_unsupported(self.context)
-                self._leave(wait_for_peers=not failed)
+                if not self._is_silent:
+                    self.note_unsupported()
+                    self._leave(wait_for_peers=not failed)
         finally:
             self._tear_down()
 
+    def hand_over(self) -> None:
+        """Close for the program's own activation, with no word if there is nothing to tell."""
+        if self.is_owner and not self._has_announced and not self.figures().working_s:
+            self._is_silent = True
+        self.close(failed=True)
+
     def _at_exit(self) -> None:
         # A process that only started the ranks, as under ddp_spawn, logs no summary.
-        if not self._has_announced and (not self._worker_env or self._worker_env.has_started_ranks()):
-            self._summarised_figures = self.figures()
+        has_started_ranks = not self._worker_env or self._worker_env.has_started_ranks()
+        self._is_silent = has_started_ranks and not (self._has_announced or self.membership.session)
         self.close()
 
     def _leave(self, *, wait_for_peers: bool) -> None:
@@ -299,7 +347,7 @@ class Activation:
         self.announce()
         self._publisher.post()
         self.membership.leave(own, wait_for_peers=wait_for_peers)
-        report = self.membership.report(own) if self.membership.rank == 0 else None
+        report = self._publisher.report(own) if self.membership.rank == 0 else None
         if self._background:
             self._background.finish_archiving()
         if report:
@@ -320,6 +368,8 @@ class Activation:
     def _on_group_init(self) -> None:
         if self.is_owner:
             self.join(has_met_peers=True)
+            if self._steps:
+                self._steps.begin_again()
         else:  # A child that was forked to be a rank, as by Lightning's ddp_fork.
             if self._worker_env:
                 self._worker_env.note_rank()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from types import FrameType, TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from . import auto
 from . import settings as settings_module
 from .errors import CompileOnceError
 from .report import Report
@@ -29,7 +30,8 @@ def activate(**keywords: Any) -> "Job":
 
     Call it before the model is built, and before or after `init_process_group`. The keywords are the fields of
     `Settings`. Activations nest: the outermost one owns the hooks and the settings. In a notebook, a cell's call
-    replaces that of an earlier cell, unless that was used in a `with` block which is still running.
+    replaces that of an earlier cell, unless that was used in a `with` block which is still running. It
+    takes over from `COMPILE_ONCE_AUTO` and `compile-once run`.
     """
     global _outermost
     settings = settings_module.resolve(keywords)
@@ -42,6 +44,7 @@ def activate(**keywords: Any) -> "Job":
             _warn_of_ignored(settings_module.validate(keywords), settings, _outermost.settings)
             return Job(_outermost.settings, _outermost._activation, owns=False)
         _outermost.close()  # An earlier cell's, or a copy that was inherited by a fork.
+    auto.hand_over()
     settings_module.warn_of_unknown_variables()
     if settings.disable:
         return Job(settings, None, owns=False)
@@ -107,7 +110,7 @@ class Job:
             return
         from .distributed.barrier import Barrier
 
-        with live.scope(name), contextlib.ExitStack() as on_exit:
+        with live.scope(name, until="barrier"), contextlib.ExitStack() as on_exit:
             client = live.membership.client()
             barrier = Barrier(client, name) if client else None
             if barrier:
@@ -120,7 +123,7 @@ class Job:
                     if barrier:
                         barrier.abort(describe(error))
                 raise
-            live.check_graphs()
+            live.note_unsupported()
             live.membership.post_figures(live.figures())
             with live.faults.guard("the barrier", "this rank goes on without waiting"), live.stats.span("waiting_s"):
                 if barrier and live.membership.client() and (trouble := barrier.leave(self.settings.barrier_timeout_s)):
@@ -144,7 +147,7 @@ class Job:
             except Exception as error:
                 self._explain(error)
                 raise
-            live.check_graphs()
+            live.note_unsupported()
 
     def warm_up(self, step: Callable[[], object], *modules: object, ranks: Collection[int] | None = None) -> bool:
         """Dry-run `step`, a forward and backward pass, so that all its kernels compile at once.
@@ -209,6 +212,7 @@ class Job:
         if self._last_report is None:
             if self._owns and self._activation:
                 self._activation.close(failed=failed)
+                auto.resume()
             self._last_report = self._activation.report(fresh=False) if self._activation else Report({})
 
     def _check_name(self, name: object, what: str) -> None:

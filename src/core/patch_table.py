@@ -308,6 +308,8 @@ LOWERING_SPAN = Patch(
     Target("torch._inductor.compile_fx:_compile_fx_inner", since=(2, 5)),
     Target("torch._inductor.compile_fx:fx_codegen_and_compile", until=(2, 4)),
 )
+FRAME_COMPILE = Patch("report of recompiles", Target("torch._dynamo.convert_frame:_compile"))
+TRACED_GRAPH = Patch("advice on repeated blocks", Target("torch._dynamo.output_graph:OutputGraph.call_user_compiler"))
 COMPILING_SPAN = Patch(
     _SPANS,
     Target(f"{_ASYNC_COMPILE}:AsyncCompile.wait", since=(2, 4)),
@@ -315,6 +317,15 @@ COMPILING_SPAN = Patch(
     Target("torch.utils.cpp_extension:_jit_compile"),
 )
 PROCESS_GROUP = Patch("joining of the store before the first barrier", Target(f"{_C10D}:_update_default_pg"))
+_AUTO = "`COMPILE_ONCE_AUTO`"
+NEW_GROUP = Patch(
+    f"long timeout for a new group under {_AUTO}", Target(f"{_C10D}:_register_process_group"), is_temporary=True
+)
+FIRST_KERNEL = Patch(
+    f"activation at the first kernel under {_AUTO}",
+    *(Target(f"triton.runtime.jit:{name}") for name in ("KernelInterface.__getitem__", "JITFunction.run")),
+    is_temporary=True,
+)
 _EXTENSIONS = "guard against a killed or failed build of a C++ extension"
 EXTENSION_BUILD = Patch(_EXTENSIONS, Target("torch.utils.cpp_extension:_jit_compile", until=(2, 13)))
 EXTENSION_LOCK = Patch(_EXTENSIONS, Target("torch.utils.cpp_extension:FileBaton", until=(2, 13)))
@@ -335,19 +346,16 @@ STREAMING_PREFIX = Patch(_STREAMING, Target("streaming.base.dataset:get_shm_pref
 STREAMING_CLEANING = Patch(_STREAMING, Target("streaming.base.util:get_local_rank"))
 _LIGHTNING = "lightning.pytorch"
 LIGHTNING_STRATEGY = Patch(
-    "barrier after set-up, or warm-up, under Lightning",
+    "warm-up under Lightning",
     *(
         Target(f"{_LIGHTNING}.strategies:Strategy.{method}")
-        for method in ("setup", "training_step", "validation_step", "test_step", "predict_step")
+        for method in ("training_step", "validation_step", "test_step", "predict_step")
     ),
     is_temporary=True,
 )
 TRANSFORMERS_TRAINER = Patch(
-    "eval scope, warm-up or close after an error under Hugging Face, which wraps them on the trainer's own object",
-    *(
-        Target(f"transformers.trainer:Trainer.{method}")
-        for method in ("train", "evaluation_loop", "training_step", "prediction_step")
-    ),
+    "warm-up under Hugging Face",
+    *(Target(f"transformers.trainer:Trainer.{method}") for method in ("training_step", "prediction_step")),
     is_temporary=True,
 )
 MUTED_LOGGERS = Patch(

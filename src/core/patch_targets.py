@@ -3,16 +3,20 @@
 import importlib
 import importlib.util
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from .patch_table import PATCHES, Patch, Target
+from . import patch_table
+from .patch_table import NEWEST_INDUCTOR, PATCHES, Patch, Target
 from .utils.log import log
 
 CURE = "Upgrade compile-once, or use a version that its README lists."
 
 _BACKENDS = "triton.backends."
 _warned: set[str] = set()
+_unnamed: list[str] = []  # The features that a newer torch has lost through missing targets, until the one warning.
+_NEWER_TORCH = "a newer torch"
 
 
 def owner_of(target: Target, module: object) -> Any:
@@ -59,9 +63,38 @@ def describe_missing(patch: Patch, target: Target) -> str:
 
 def warn_of_missing(patch: Patch, target: Target) -> None:
     """Warn once for each feature that is lost."""
-    if patch.purpose not in _warned:
+    if target.package == "torch" and is_torch_newer() and _NEWER_TORCH not in _warned:
+        _unnamed.append(patch.purpose)
+    elif patch.purpose not in _warned:
         _warned.add(patch.purpose)
         log.warning("%s. %s", describe_missing(patch, target), CURE)
+
+
+def is_torch_newer() -> bool:
+    return patch_table.version_of("torch") > NEWEST_INDUCTOR
+
+
+def lost_on_newer_torch(missing: Iterable[str]) -> list[str]:
+    """The features that are off until a version has been checked, and those whose targets are `missing`."""
+    capped = [patch.purpose for patch in PATCHES if any(each.until == NEWEST_INDUCTOR for each in patch.targets)]
+    parts_of_others = {patch.purpose for patch in PATCHES if patch.only_reads}
+    parts_of_others -= {patch.purpose for patch in PATCHES if not patch.only_reads}
+    return [purpose for purpose in dict.fromkeys([*capped, *missing]) if purpose not in parts_of_others]
+
+
+def describe_newer_torch(lost: Iterable[str]) -> str:
+    newest = "{}.{}".format(*NEWEST_INDUCTOR)
+    version = sys.modules["torch"].__version__
+    return f"torch {version} is newer than {newest}, the last that is known, so there is no: {'; '.join(lost)}"
+
+
+def warn_of_newer_torch(*, is_shown: bool) -> None:
+    """Call this once the first step has imported what is patched. It warns once in a process."""
+    if _NEWER_TORCH not in _warned and is_torch_newer():
+        lost = lost_on_newer_torch(_unnamed)
+        _warned.update(lost, [_NEWER_TORCH])
+        if is_shown:
+            log.warning("%s. %s", describe_newer_torch(lost), CURE)
 
 
 def all_missing() -> list[tuple[Patch, Target]]:

@@ -15,10 +15,11 @@ class LateCompile:
     phase: str
     step: int | None
     cause: str
+    place: str = ""  # For a graph: the file and line of the user's code.
 
     def __str__(self) -> str:
         when = f"after barrier {self.phase!r}" if self.step is None else f"at {self.phase} step {self.step}"
-        return f"{self.name} compiled {when}: {self.cause}"
+        return f"{self.name}{f' ({self.place})' * bool(self.place)} compiled {when}: {self.cause}"
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Start:
     compiling_s: float = 0.0
     timing_s: float = 0.0
     waiting_s: float = 0.0
+    until: str = "step"  # Or "barrier", which may hold many steps; or "work", the compilers' last, if none was named.
 
     @property
     def working_s(self) -> float:
@@ -44,7 +46,8 @@ class Start:
     def __str__(self) -> str:
         parts = {name.removesuffix("_s"): getattr(self, name) for name in START_PARTS}
         shown = ", ".join(f"{name} {seconds:.1f}" for name, seconds in parts.items() if seconds >= 0.05)
-        return f"{self.phase} took {self.wall_s:.1f} s" + f" ({shown})" * bool(shown)
+        ends = {"step": f"first {self.phase} step", "barrier": f"barrier {self.phase!r}"}
+        return f"{ends.get(self.until, 'compiling')} done after {self.wall_s:.1f} s" + f" ({shown})" * bool(shown)
 
 
 START_PARTS = ("tracing_s", "lowering_s", "compiling_s", "timing_s", "waiting_s", "rest_s")
@@ -81,6 +84,12 @@ class Figures:
     verified: int = 0
     differences: int = 0
     tuned_on_every_rank: tuple[str, ...] = ()  # Each tuner that is not plain, and why.
+    graphs_restored: int = 0
+    graph_misses: tuple[str, ...] = ()  # Each graph that was lowered, and why no cache had it.
+    # The training thread's wall seconds in the whole job. The last also has its compiling and timing.
+    tracing_s: float = 0.0
+    lowering_s: float = 0.0
+    working_s: float = 0.0
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Figures":
@@ -88,16 +97,31 @@ class Figures:
         counts = {name: values[name] for name in COUNTS if name in values}
         texts: dict[str, Any] = {name: tuple(map(str, values.get(name, ()))) for name in _TEXTS}
         starts = tuple(Start(**fields) for fields in values.get("starts", ()))
-        waited_s, archive_miss = float(values.get("waited_s", 0.0)), str(values.get("archive_miss", ""))
-        return cls(**counts, **texts, late=late, starts=starts, waited_s=waited_s, archive_miss=archive_miss)
+        wall: dict[str, Any] = {name: float(values.get(name, 0.0)) for name in WALL_TIMES}
+        return cls(
+            **counts, **texts, **wall, late=late, starts=starts, archive_miss=str(values.get("archive_miss", ""))
+        )
 
 
 COUNTS = (
     *("compiled", "received", "cached", "restored", "launchers", "tuned", "damaged", "fallbacks"),
     *("compile_s", "wait_s", "saved_s", "lowered", "graphs_received", "dropped", "graph_hits", "recompiles"),
-    *("verified", "differences"),
+    *("verified", "differences", "graphs_restored"),
 )
-_TEXTS = ("not_shared", "not_archived", "tuned_on_every_rank", "eager", "advice")
+WALL_TIMES = ("tracing_s", "lowering_s", "working_s", "waited_s")
+_NOTHING = "nothing was compiled, or loaded from a cache"
+_TEXTS = ("not_shared", "not_archived", "tuned_on_every_rank", "eager", "advice", "graph_misses")
+
+
+@dataclass(frozen=True)
+class JobInfo:
+    """Which job a report is of, and what it ran with. No setting shows a URL's credentials."""
+
+    id: str  # The scheduler's, or else the host's name and the id of rank 0's process.
+    script: str
+    started_at: float  # In seconds since 1970.
+    versions: Mapping[str, str]
+    settings: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -106,73 +130,99 @@ class Report:
 
     ranks: Mapping[int, Figures]
     world_size: int = 1
+    job: JobInfo | None = None  # Only on rank 0.
 
     @property
     def total(self) -> Figures:
-        """Counts are summed. Each phase has the start of the rank that worked most, and `waited_s` is the longest."""
+        """Counts are summed. Each phase has the start of the rank that worked most, and wall times are the longest."""
         ranks = list(self.ranks.values())
         fields: dict[str, Any] = {name: sum(getattr(figures, name) for figures in ranks) for name in COUNTS}
         for name in ("late", *_TEXTS):
             fields[name] = tuple(dict.fromkeys(each for figures in ranks for each in getattr(figures, name)))
+        fields |= {name: max((getattr(figures, name) for figures in ranks), default=0.0) for name in WALL_TIMES}
         starts: dict[str, Start] = {}
         for start in (start for figures in ranks for start in figures.starts):
             starts[start.phase] = max(starts.get(start.phase, start), start, key=lambda each: each.working_s)
         return Figures(
             **fields,
             starts=tuple(starts.values()),
-            waited_s=max((figures.waited_s for figures in ranks), default=0.0),
             archive_miss=next(filter(None, (figures.archive_miss for figures in ranks)), ""),
         )
 
     def metrics(self) -> dict[str, float]:
         """The totals, named for an experiment logger. `start_s` is the wall time of the job's first phase."""
         total = self.total
-        values = {name: getattr(total, name) for name in COUNTS} | {"late": len(total.late)}
+        values = {name: getattr(total, name) for name in (*COUNTS, "tracing_s", "lowering_s")}
+        values |= {"late": len(total.late), "eager": len(total.eager)}
         values |= {"start_s": total.starts[0].wall_s} if total.starts else {}
         return {f"compile_once/{name}": float(value) for name, value in values.items()}
 
     def summary(self) -> str:
+        """At most two lines. The first counts each kernel and graph once for each rank that built or used it."""
         total = self.total
         ranks = f"{len(self.ranks)} of " * (len(self.ranks) < self.world_size) + plural(self.world_size, "rank")
-        counts = (
-            f"{plural(total.compiled, 'kernel')} compiled, {total.received} received, {total.cached} found in cache, "
-            f"{total.tuned} tuned, {plural(total.fallbacks, 'fallback')}"
-        )
         has_worked = any(start.working_s for start in total.starts) or any(getattr(total, name) for name in COUNTS)
-        clauses = {
-            counts if has_worked else "nothing was compiled, or loaded from a cache": True,
-            f"{plural(total.dropped, 'candidate')} dropped early": total.dropped,
-            f"{plural(total.lowered, 'graph')} lowered, {total.graphs_received} received": total.lowered
-            or total.graphs_received,
-            f"{plural(total.graph_hits, 'graph')} loaded without lowering": total.graph_hits,
-            plural(total.recompiles, "recompile"): total.recompiles,
-            f"{total.restored} restored from the archive": total.restored,
+        counts = [_kernel_counts(total), _graph_counts(total)] if has_worked else [_NOTHING]
+        events = {
             f"{total.damaged} damaged and rebuilt": total.damaged,
             f"{total.verified} verified, with no mismatch": total.verified and not total.differences,
             f"{total.verified} verified, with {plural(total.differences, 'difference')}": total.differences,
+            plural(total.recompiles, "recompile"): total.recompiles,
             f"{len(total.late)} compiled late": total.late,
-            **dict.fromkeys(map(str, total.starts[:1]), True),
-            f"no rank waited more than {total.waited_s:.1f} s": total.waited_s >= 0.05,
-            **dict.fromkeys(self._notes(), True),
-            **{f"next, {hint}": True for hint in total.advice[:1]},
         }
-        return f"{ranks}: " + "; ".join(text for text, is_shown in clauses.items() if is_shown)
+        rest = [*map(str, total.starts[:1]), *(text for text, is_shown in events.items() if is_shown)]
+        return f"{ranks}: {'; '.join(filter(None, counts))}\n{'; '.join(rest)}".rstrip()
 
     def __str__(self) -> str:
-        total = self.total
+        starts = self.start_rows()
+        lines = table(self.rank_rows(), str.rjust) + (table(starts, str.rjust) if starts[1:] else [])
+        return "\n".join(lines + self.notes())
+
+    def rank_rows(self) -> list[tuple[str, ...]]:
+        """The names of the counts, a row for each rank, and their sums."""
         rows: list[tuple[str, ...]] = [("rank", *COUNTS)]
-        for label, figures in [*sorted(self.ranks.items()), ("all", total)]:
+        for label, figures in [*sorted(self.ranks.items()), ("all", self.total)]:
             cells = (format(getattr(figures, name), ".1f" if name.endswith("_s") else "d") for name in COUNTS)
             rows.append((str(label), *cells))
-        columns = ("wall_s", *START_PARTS)
-        starts = [(start.phase, *(f"{getattr(start, name):.1f}" for name in columns)) for start in total.starts]
-        lines = [*table(rows, str.rjust), *(table([("start of", *columns), *starts], str.rjust) if starts else ())]
-        return "\n".join([*lines, *self._notes(), *map(str, total.late), *(f"Next, {hint}" for hint in total.advice)])
+        return rows
 
-    def _notes(self) -> list[str]:
+    def start_rows(self) -> list[tuple[str, ...]]:
+        """The names of the parts, and a row for each phase."""
+        columns = ("wall_s", *START_PARTS)
+        rows = [(start.phase, *(f"{getattr(start, name):.1f}" for name in columns)) for start in self.total.starts]
+        return [("start of", *columns), *rows]
+
+    def notes(self) -> list[str]:
         total = self.total
         notes = [f"graphs were not shared, as {reason}" for reason in total.not_shared]
         notes += [f"a later job traces graphs again, as {reason}" for reason in total.not_archived]
-        notes += total.tuned_on_every_rank
-        notes += [f"{name} hit Dynamo's recompile limit, and now runs eagerly" for name in total.eager]
-        return notes + [f"the archive {total.archive_miss}"] * bool(total.archive_miss and total.compiled)
+        notes += [*total.tuned_on_every_rank, *findings_of(total), *total.graph_misses, *map(str, total.late)]
+        notes += [f"Next, {hint}" for hint in total.advice]
+        if self.job:
+            versions = ", ".join(f"{name} {version}" for name, version in self.job.versions.items())
+            notes.append(f"Job {self.job.id}: {versions}")
+        return notes
+
+
+def findings_of(total: Figures) -> list[str]:
+    """The notes that nothing has logged as it happened."""
+    notes = [f"{name} hit Dynamo's recompile limit, and now runs eagerly" for name in total.eager]
+    return notes + [f"the archive {total.archive_miss}"] * bool(total.archive_miss and total.compiled)
+
+
+def _kernel_counts(total: Figures) -> str:
+    counts = [f"{plural(total.compiled, 'kernel')} compiled", f"{total.received} received"]
+    counts += _found(total.cached, total.restored)
+    return ", ".join([*counts, f"{total.tuned} tuned", plural(total.fallbacks, "fallback")])
+
+
+def _graph_counts(total: Figures) -> str:
+    if not (total.lowered or total.graph_hits):
+        return ""
+    cached = max(0, total.graph_hits - total.graphs_received - total.graphs_restored)
+    counts = [f"{plural(total.lowered, 'graph')} lowered", f"{total.graphs_received} received"]
+    return ", ".join(counts + _found(cached, total.graphs_restored))
+
+
+def _found(cached: int, restored: int) -> list[str]:
+    return [f"{count} {how}" for how, count in {"cached": cached, "restored": restored}.items() if count]

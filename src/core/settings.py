@@ -27,6 +27,7 @@ from .utils.signals import suppress
 from .utils.urls import without_password
 
 PREFIX = "COMPILE_ONCE_"
+AUTO_VARIABLE = PREFIX + "AUTO"
 DEFAULT_WAIT_S = 120.0
 
 _P = ParamSpec("_P")
@@ -180,8 +181,14 @@ def resolve_strictly(keywords: Mapping[str, object]) -> Settings:
     return Settings(**_parse_all(keywords, os.environ, skip_bad=False))
 
 
+def is_auto() -> bool:
+    """It is no setting, since it is read before there is any call that could take a keyword."""
+    text = _text_of(AUTO_VARIABLE, os.environ)
+    return bool(text.strip() and _parse("disable", AUTO_VARIABLE, text))
+
+
 def warn_of_unknown_variables() -> None:
-    known = [variable_of(name) for name in FIELDS]
+    known = [*map(variable_of, FIELDS), AUTO_VARIABLE]
     for name in os.environ:
         if re.match(r"compile[_-]?once", name, re.IGNORECASE) and name not in known:
             log.warning("%s is set, but is not a setting and has no effect. %s", name, _suggest(name.upper(), known))
@@ -196,11 +203,15 @@ def _given(keywords: Mapping[str, object], environ: Mapping[str, str]) -> dict[s
     """For each setting that was given, or unknown keyword: the keyword or variable that decides it, and its value."""
     given = {name: (name, value) for name, value in keywords.items() if value is not None or name not in FIELDS}
     for name in FIELDS:
-        # `docker run --env-file` keeps quotes, which would turn an absolute path into a relative one.
-        text = re.sub(r"""^(["'])(.*)\1$""", r"\2", environ.get(variable_of(name), "").strip())
+        text = _text_of(variable_of(name), environ)
         if text.strip() and (name not in given or name == "disable"):
             given[name] = (variable_of(name), text)
     return given
+
+
+def _text_of(variable: str, environ: Mapping[str, str]) -> str:
+    """`docker run --env-file` keeps quotes, which would turn an absolute path into a relative one."""
+    return re.sub(r"""^(["'])(.*)\1$""", r"\2", environ.get(variable, "").strip())
 
 
 def _parse_all(keywords: Mapping[str, object], environ: Mapping[str, str], *, skip_bad: bool) -> dict[str, Any]:

@@ -60,6 +60,14 @@ def test_with_no_gpu_it_compiles_and_finds_nothing_that_would_stop_a_job(cluster
     assert len(outcome.compiles) == (TRITON >= (3, 0)) and not list(cluster.folder.rglob("*.cubin"))
 
 
+@any_stack
+def test_it_prints_what_a_bug_report_needs_and_no_secret(cluster):
+    variables = {"TORCH_MIRROR": "Zq7Xw", "TRITON_DEBUG": "1", "COMPILE_ONCE_BASE_ARCHIVES": "memory://a:Zq7Xw@b,/none"}
+    printed = cluster.run(lambda rank: doctor(rank)[1], env=variables)[0]
+    expected = ("compile-once 0.", "system=Linux", "lightning=2.", "strict=True", "TRITON_DEBUG=1", "TORCH_MIRROR=***")
+    assert all(text in printed for text in expected) and "Zq7Xw" not in printed
+
+
 @pytest.mark.parametrize("spoil", [pytest.param(each, marks=any_stack) for each in machines.LACKS])
 def test_doctor_names_the_missing_piece_and_the_cure(cluster, spoil):
     def scenario(rank):

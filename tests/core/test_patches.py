@@ -106,6 +106,27 @@ def test_missing_targets_give_one_warning_for_the_lost_feature_and_the_job_goes_
     assert outcome[0] in (32, 64)
 
 
+@pytest.mark.any_stack
+def test_on_a_newer_torch_one_warning_names_every_feature_that_is_lost_and_so_does_the_doctor(cluster):
+    def scenario(rank):
+        from compile_once.cli.main import main
+
+        sys.modules["torch"].__version__ = type(sys.modules["torch"].__version__)("2.99.0")
+        patch_table.TRACED_GRAPH.targets = (patch_table.Target("torch._dynamo.output_graph:Renamed"),)
+        with compile_once.activate(strict=False) as job:
+            rank.init_group()
+            with job.barrier("train"):
+                kernels.launch(0)
+        return rank.index or main(["doctor", "--alone"])
+
+    outcome = cluster.run(scenario, ranks=2)
+    (from_doctor,) = [line for line in outcome.output.splitlines() if line.startswith("warning  patches")]
+    (warning,) = outcome.warnings
+    capped = {each.purpose for each in (patch_table.GRAPH_KEY, patch_table.TRACE, patch_table.DESCENT)}
+    for text in (warning, from_doctor):
+        assert "torch 2.99.0 is newer than" in text and all(each in text for each in [*capped, "on repeated blocks"])
+
+
 def test_doctor_shows_each_missing_target(cluster):
     def scenario(rank):
         from compile_once.cli.main import main

@@ -25,7 +25,8 @@ def assert_shared(output, ranks):
 
 @pytest.mark.any_stack
 def test_the_demo_runs(cluster):
-    output = run(cluster, PYTHON, EXAMPLES / "demo.py", "--ranks=2")
+    output = run(cluster, "env", "-u", "TRITON_DEFAULT_FP_FUSION", PYTHON, EXAMPLES / "demo.py", "--ranks=2")
+    assert "warning" not in output.lower()
     rows = {row[0]: row[1:] for row in re.findall(r"^(\w[\w ]+?) +([\d.]+) +([\d.]+)$", output, re.MULTILINE)}
     assert int(rows["compiles"][0]) > int(rows["compiles"][1]) == int(rows["distinct kernels"][1])
     assert rows["eval loss"][0] == rows["eval loss"][1]
@@ -91,7 +92,7 @@ def test_the_benchmark_runs_on_the_toy_model(cluster):
 def test_a_copy_installed_from_git_or_a_wheel_works_outside_the_checkout(cluster):
     project, venv = cluster.folder / "project", cluster.folder / "venv"
     shutil.copytree(ROOT / "src", project / "src", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, project)
     subprocess.run([PYTHON, "-m", "venv", venv], check=True)
     pip = [venv / "bin/python", "-m", "pip", "--quiet"]
@@ -117,3 +118,5 @@ def test_a_copy_installed_from_git_or_a_wheel_works_outside_the_checkout(cluster
     assert installed.metadata.get_all("Provides-Extra") == ["lightning", "composer", "transformers", "s3"]
     examples = shutil.copytree(EXAMPLES, cluster.folder / "examples")
     assert_shared(run(cluster, *torchrun(2, venv / "bin/python"), examples / "raw_ddp.py"), 2)
+    unedited = run(cluster, venv / "bin/python", examples / "plain_ddp.py", env={"COMPILE_ONCE_AUTO": "1"})
+    assert "compile_once.pth" in files and "first train step done after" in unedited

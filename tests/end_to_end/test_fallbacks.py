@@ -16,6 +16,8 @@ from rig.ranks import Cluster
 # not reach it, so a row only saves time, unless its scenario needs another stack.
 FIRST_CHOICE = {
     "callbacks/*": "logged",
+    "*:on_optimizer_step#*": "automatic",
+    "*:register#*": "automatic",
     "*/archive/*": "upkeep",
     "*/collector.py:*": "upkeep",
     "*/publisher.py:*": "settled",

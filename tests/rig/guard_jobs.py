@@ -19,6 +19,7 @@ import triton
 from triton.runtime.cache import FileCacheManager
 
 import compile_once
+from compile_once.core import auto
 from compile_once.core.compilers.context import current_context
 from compile_once.core.job import live_activation
 from compile_once.core.warmup.passes import WarmUp
@@ -209,6 +210,19 @@ def lost_store(rank, job):
     if context := current_context():
         context.peers.claims().client.close()
     return scaled()
+
+
+def train_with_no_call_of_ours(rank):
+    auto.watch()
+    dist.init_process_group("gloo", f"tcp://127.0.0.1:{rank.port}", rank=0, world_size=1)
+    dist.new_group()
+    scaled()
+    torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=0.1).step()
+
+
+@scenario(ranks=1, before=train_with_no_call_of_ours, env={"COMPILE_ONCE_AUTO": "1"})
+def automatic(rank, job):
+    return scaled(1)
 
 
 @scenario(settings={"verify": True})

@@ -31,11 +31,12 @@ class NodeReport:
     host: str
     facts: dict[str, str]
     findings: list[Finding]
+    details: dict[str, dict[str, str]]  # By heading: what else a bug report needs.
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "NodeReport":
         findings = [Finding(**each | {"level": Level(each["level"])}) for each in fields["findings"]]
-        return cls(fields["rank"], fields["host"], fields["facts"], findings)
+        return cls(fields["rank"], fields["host"], fields["facts"], findings, fields["details"])
 
     @property
     def is_ok(self) -> bool:

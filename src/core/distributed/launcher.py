@@ -7,6 +7,10 @@ from ..errors import CompileOnceError
 from .store import RankInfo
 
 _SLURM_PORTS = range(20_000, 30_000)
+_JOB_IDS = (
+    *("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "FLUX_JOB_ID", "AWS_BATCH_JOB_ID", "TRAINING_JOB_NAME"),
+    *("AZUREML_RUN_ID", "CLOUD_ML_JOB_ID", "JOB_ID", "JOB_NAME", "RAY_JOB_ID", "TORCHELASTIC_RUN_ID"),
+)
 
 
 def guess_rank() -> int:
@@ -53,6 +57,22 @@ def rendezvous() -> RankInfo | None:
             "meet. Set MASTER_ADDR and MASTER_PORT, and a rank below the size, or pass --alone."
         )
     return RankInfo(host, port, rank, world_size)
+
+
+def is_rank() -> bool:
+    """Whether a launcher has started this process as a rank."""
+    return max(_number(name, -1) for name in ("RANK", "LOCAL_RANK")) >= 0 or expected_world_size() > 1
+
+
+def is_first_on_node(rank: int) -> bool:
+    return _number("LOCAL_RANK", _number("SLURM_LOCALID", rank)) == 0
+
+
+def job_id() -> str | None:
+    """The scheduler's name for the job. On Kubernetes with no other, that is the pod's."""
+    names = _JOB_IDS + ("HOSTNAME",) * ("KUBERNETES_SERVICE_HOST" in os.environ)
+    values = (os.environ.get(name, "").strip() for name in names)
+    return next((value for value in values if value not in ("", "none")), None)
 
 
 def first_host(node_list: str) -> str:

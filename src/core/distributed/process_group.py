@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from .. import patch_table
 from ..patches import Patches
+from ..utils.faults import Faults
 from ..utils.log import log
 from ..utils.signals import suppress
 from . import launcher
@@ -95,6 +96,7 @@ class CollectiveTimeouts:
         self._stretched: dict[str, _Stretch] = {}
         self._extended_at: dict[str, int] = {}
         self._unreadable: set[str] = set()
+        self._stretch_to_s: float | None = None  # While a block is open.
 
     def shortest_s(self) -> float | None:
         """The shortest timeout as the user set it, before any stretching."""
@@ -103,17 +105,31 @@ class CollectiveTimeouts:
     @contextlib.contextmanager
     def stretched(self, seconds: float) -> Iterator[float | None]:
         """Yields the shortest timeout that torch does not let us stretch, if there is one."""
-        outer = set(self._stretched)
+        outer, outer_s = set(self._stretched), self._stretch_to_s
         try:
+            self._stretch_to_s = seconds
             fixed = [timeout.read() for timeout in self._readable() if not self._stretch(timeout, seconds)]
             yield min(fixed, default=None)
         finally:
+            self._stretch_to_s = outer_s
             own = {key: self._stretched.pop(key) for key in self._stretched.keys() - outer}
             for timeout in self._readable() if own else ():
                 # One that the program has set in the meantime is kept.
                 if timeout.write and (stretch := own.get(timeout.key)) and timeout.read() == stretch.to_s:
                     timeout.write(timedelta(seconds=stretch.from_s))
                     self._extend_once(timeout, stretch.to_s - stretch.from_s)
+
+    def watch_new_groups(self, patches: Patches, faults: Faults) -> None:
+        """Also stretch the timeouts of a group that is made while a block is open."""
+
+        def register(original: Callable[[str, Any], None], name: str, group: Any) -> None:
+            original(name, group)
+            with faults.guard("stretching a new group's timeout", "it stays as it is"):
+                for _, timeout in _of_backends():
+                    if timeout and self._stretch_to_s and timeout.key.startswith(f"{id(group)}/"):
+                        self._stretch(timeout, self._stretch_to_s)
+
+        patches.apply(patch_table.NEW_GROUP, register)
 
     def _extend_once(self, timeout: _Timeout, seconds: float) -> None:
         """NCCL's calls return at once, so a rank can leave a scope and queue more while a peer still compiles in it.

@@ -188,7 +188,8 @@ class StoreClient:
 
     def node_interval_s(self, waited_s: float) -> float:
         """In a large job, the pause between two polls of a node. It grows to a tenth of the wait so far."""
-        return max(self.poll_interval_s, min(waited_s / 10, _LONGEST_NODE_INTERVAL_S, self.timeout_s / 4))
+        wanted_s = max(2 * self.poll_interval_s, waited_s / 10)
+        return max(self.poll_interval_s, min(wanted_s, _LONGEST_NODE_INTERVAL_S, self.timeout_s / 4))
 
     def polls(self, wake: Callable[[], bool] = lambda: False) -> Iterator[float]:
         """The usual `polls()`, slowed with the job's size to keep the store's load flat. `wake` ends a pause."""

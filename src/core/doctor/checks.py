@@ -16,7 +16,7 @@ from ..diagnosis.findings import Finding, Level, NodeReport, ok, problem, warnin
 from ..settings import Settings
 from ..utils.log import describe
 from ..utils.urls import without_password
-from . import archive, folders, hardware
+from . import archive, details, folders, hardware
 
 _T = TypeVar("_T")
 _RERUN = "Check the node with nvidia-smi and dmesg. If it is only slow, raise --timeout."
@@ -35,7 +35,7 @@ def check_node(settings: Settings, rank: int, timeout_s: float) -> NodeReport:
     facts |= {"libc": " ".join(platform.libc_ver()), "GPUs": gpu_info.summary()}
     if has_triton:
         findings += _check_tools(gpu_info, facts)
-    findings += _check_patches(timeout_s)
+    findings += [*_check_patches(timeout_s), *details.check_auto()]
     caches, triton_dir = folders.check_caches(settings, with_triton=has_triton)
     findings += [*caches, *folders.check_other_caches(), *folders.check_shared_memory()]
     if has_triton:
@@ -50,7 +50,7 @@ def check_node(settings: Settings, rank: int, timeout_s: float) -> NodeReport:
         if isinstance(outcome, str):
             outcome = problem(trial_kernel.TOPIC, f"a kernel {outcome}", _RERUN)
         findings.append(outcome)
-    return NodeReport(rank, socket.gethostname(), facts, findings)
+    return NodeReport(rank, socket.gethostname(), facts, findings, details.for_bug_report(settings))
 
 
 def _check_archive(address: str, settings: Settings, gpus: list[str], timeout_s: float) -> Finding:
@@ -82,7 +82,11 @@ def _check_patches(timeout_s: float) -> list[Finding]:
         from torch._inductor import config
 
         config.compile_threads = 1  # Older versions start their workers as they are imported.
-        return [patch_targets.describe_missing(*each) for each in patch_targets.all_missing()]
+        missing = patch_targets.all_missing()
+        if not patch_targets.is_torch_newer():
+            return [patch_targets.describe_missing(*each) for each in missing]
+        lost = patch_targets.lost_on_newer_torch(patch.purpose for patch, _ in missing)
+        return [patch_targets.describe_newer_torch(lost)]
 
     missing = _in_child(find_missing, timeout_s)
     if isinstance(missing, str):

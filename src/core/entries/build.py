@@ -23,14 +23,13 @@ class Tally:
         self.stats = stats
         self.figures: dict[str, str] = {}
 
-    def found(self, key: EntryKey, figure: str, entry: Entry) -> None:
+    def found(self, key: EntryKey, figure: str, entry: Entry, *, is_in_graph: bool = False) -> None:
+        """The seconds that a graph saves include those of the kernels that it brings along."""
         if key.name not in self.figures:
             self.figures[key.name] = figure
-            cost_s = entry_format.cost_of(entry.files)
-            self.stats.add("saved_s", cost_s)
-            self.stats.record(Event(figure, key.label, key.name, cost_s=cost_s, peer=entry.peer))
-            if key.row.counts_hits:
-                self.stats.add(figure)
+            cost_s = 0.0 if is_in_graph else entry_format.cost_of(entry.files)
+            event = Event(figure, key.label, key.name, cost_s=cost_s, peer=entry.peer)
+            self.stats.record_use(event, {"saved_s": cost_s, figure: int(key.row.counts_hits)})
 
     def built(self, key: EntryKey, seconds: float, why: str, config: str) -> None:
         figure = self.figures[key.name] = key.row.counter
@@ -59,6 +58,7 @@ class Build:
         self._started = time.monotonic()
         self.why = "its cached copy was damaged" if node.was_damaged(key.name) else ""  # For the report.
         self.config = ""
+        self.is_counted = False
 
     @property
     def holds_claim(self) -> bool:
@@ -106,6 +106,7 @@ class Build:
     def _count_as_built(self) -> float:
         seconds = time.monotonic() - self._started
         self._tally.built(self.key, seconds, self.why, self.config)
+        self.is_counted = True
         return seconds
 
     def _finish(self, files: Files) -> Entry:

@@ -11,7 +11,7 @@ from ..cache import entry as entry_format
 from ..cache.entry import Files
 from ..cache.node_cache import Entry
 from ..distributed import blobs
-from ..errors import DamagedEntryError
+from ..errors import DamagedEntryError, StoreLostError
 from ..exchange.claims import Claims, Lease
 from ..exchange.records import Record
 from ..exchange.task_board import MAX_HELPERS, TaskBoard
@@ -19,6 +19,7 @@ from ..recorder.stats import Stats
 from ..utils.faults import Faults
 from ..utils.log import log
 from ..utils.polls import polls
+from ..utils.signals import suppress
 from .kinds import JOB_ONLY, EntryKey, Home
 
 BUILD_LOCALLY = "this rank builds what it needs itself"
@@ -136,6 +137,12 @@ class Peers:
         """Count this rank under a name. `False` if there is no store."""
         claims = self.claims()
         return bool(claims and claims.is_among_first(name, first))
+
+    def is_first_to_say(self, name: str) -> bool:
+        """So that what happens on every rank is logged once. With no store, each rank says it."""
+        with suppress(StoreLostError):
+            return not self.are_connected() or self.is_among_first(f"said-{name}", 1)
+        return True
 
     def set_note(self, name: str, text: str) -> str:
         """Returns the text that stands, which is the first that any rank has set."""

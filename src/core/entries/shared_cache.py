@@ -142,10 +142,10 @@ class SharedCache:
         return [states[key] for key in keys]
 
     def add(self, key: EntryKey, files: Files, figure: str = "cached") -> Entry:
-        """Store an entry that came from elsewhere, such as a cached graph. The node's own copy wins, if it has one."""
+        """Store a kernel that a cached graph has brought along. The node's own copy wins, if it has one."""
+        self._tally.found(key, figure, Entry.in_memory(files), is_in_graph=True)
         if entry := self._from_node(key):
             return entry
-        self._tally.found(key, figure, Entry.in_memory(files))
         entry = self._store(key, files)
         self._peers.offer(key)
         return entry

@@ -18,6 +18,7 @@ class Phases:
 
     def __init__(self) -> None:
         self.late: list[LateCompile] = []
+        self.are_named = True  # By the program or its trainer. Otherwise only the optimizer's steps are known.
         self._current_step: tuple[str, int | None] | None = None
         self._seen_phases: set[str] = set()
         self._open_scopes = 0
@@ -41,13 +42,21 @@ class Phases:
 
     def note(self, name: str, cause: str, *, warn: bool) -> None:
         """Record a compile, if it is late. Only one rank passes `warn=True`."""
-        if self._current_step is None or self._open_scopes:
+        if not (event := self.record(name, cause)):
             return
-        event = LateCompile(printable(name), *self._current_step, printable(cause))
+        self._repeats[name] += 1
+        if warn and self.is_surprising(event) and (repeats := self._repeats[name]) in _WARN_AT_REPEATS:
+            log.warning("%s%s", event, f" (late for the {repeats}th time)" * (repeats > 1))
+
+    def record(self, name: str, cause: str, place: str = "") -> LateCompile | None:
+        """`None` for a compile that is not late."""
+        if self._current_step is None or self._open_scopes:
+            return None
+        event = LateCompile(printable(name), *self._current_step, printable(cause), printable(place))
         if len(self.late) < MAX_LATE:
             self.late.append(event)
-        self._repeats[name] += 1
-        # A loop that names no steps may just be starting its next phase, outside any barrier.
-        warn &= event.step is not None or cause != FIRST_USE
-        if warn and (repeats := self._repeats[name]) in _WARN_AT_REPEATS:
-            log.warning("%s%s", event, f" (late for the {repeats}th time)" * (repeats > 1))
+        return event
+
+    def is_surprising(self, event: LateCompile) -> bool:
+        """A loop that names no steps may just be starting its next phase."""
+        return event.cause != FIRST_USE or (event.step is not None and self.are_named)

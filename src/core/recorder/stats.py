@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,9 +16,11 @@ from ..utils.log import log
 from ..utils.signals import suppress
 from .timeline import Timeline
 
+BUILDS = ("compiled", "launchers", "tuned", "lowered")  # The values of `Event.what` for a build.
 MAX_EVENTS = 5000  # For one rank.
 _EVENT = "event"
 _WARNING = "warning"
+_USE = "use"
 
 
 @dataclass(frozen=True)
@@ -40,18 +42,24 @@ class Event:
 class Stats:
     """A process's counters and events. A worker appends its own to a journal file, which its rank reads."""
 
-    def __init__(self, journal: Path | None = None, *, worker: bool = False) -> None:
-        self.timeline = Timeline()
+    def __init__(self, journal: Path | None = None, *, worker: bool = False, began_at: float | None = None) -> None:
+        self.timeline = Timeline(began_at)
         self.span = self.timeline.span
         self._journal = journal
         self._follower = LineFollower(journal) if journal and not worker else None
         self._counts: dict[str, float] = defaultdict(int)
         self._events: list[Event] = []
+        self._counted: set[str] = set()  # The entries that the rank or a worker has built or found.
         self._lock = threading.Lock()
         self._rank_pid = None if worker else os.getpid()  # A forked child is a worker too.
 
     def record(self, event: Event) -> None:
         self.add(_EVENT, asdict(event))
+
+    def record_use(self, event: Event, counts: Mapping[str, float]) -> None:
+        """For an entry that was found. What a rank's worker has built or found does not count again for the rank."""
+        self.counts()
+        self.add(_USE, [asdict(event), counts])
 
     def warn(self, message: str) -> None:
         """Log a warning from the rank, since torch discards what its compile workers print."""
@@ -73,10 +81,18 @@ class Stats:
     def _apply(self, name: str, value: Any) -> None:
         if name == _WARNING:
             log.warning("%s", value)
-        elif name != _EVENT:
+        elif name == _USE:
+            event, counts = value
+            if event["entry"] not in self._counted:
+                for each in [(_EVENT, event), *counts.items()]:
+                    self._apply(*each)
+        elif name == _EVENT:
+            if value["what"] != "waited":
+                self._counted.add(value["entry"])
+            if len(self._events) < MAX_EVENTS:
+                self._events.append(Event(**value))
+        else:
             self._counts[name] += value
-        elif len(self._events) < MAX_EVENTS:
-            self._events.append(Event(**value))
 
     @contextlib.contextmanager
     def timing(self, name: str) -> Iterator[None]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..report import Start
+from ..utils import threads
 
 Part = Literal["tracing_s", "lowering_s", "compiling_s", "timing_s", "waiting_s"]  # The fields of `Start`.
 
@@ -24,17 +25,17 @@ class Reading:
     at: float
     parts: Mapping[str, float]
 
-    def since(self, earlier: "Reading", phase: str) -> Start:
+    def since(self, earlier: "Reading", phase: str, until: str) -> Start:
         parts = {name: seconds - earlier.parts.get(name, 0.0) for name, seconds in self.parts.items()}
-        return Start(phase, self.at - earlier.at, **parts)
+        return Start(phase, self.at - earlier.at, **parts, until=until)
 
 
 class Timeline:
     """Each second goes to the innermost span that is open, so a compile within a timing counts as compiling."""
 
-    def __init__(self) -> None:
-        self.training_thread = threading.get_ident()
-        self.began = self._last = Reading(time.monotonic(), {})
+    def __init__(self, began_at: float | None = None) -> None:
+        self.training_thread: int | None = threading.get_ident()  # `None` if it may be any of the program's.
+        self.began = self._last = Reading(began_at or time.monotonic(), {})
         self.stretches: list[tuple[Reading, Reading]] = []  # The beginning and the end of each stretch of work.
         self._open: dict[object, Part] = {}
         self._lock = threading.RLock()
@@ -72,6 +73,8 @@ class Timeline:
             return False
         if threading.get_ident() == self.training_thread:
             return True
+        if self.training_thread is None:
+            return not threads.is_ours()
         started = (thread.ident for thread in threading.enumerate() if type(thread).__name__ != "_DummyThread")
         return threading.get_ident() not in started
 

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from ..exchange.session import Session
-from ..recorder.stats import Event, Stats
+from ..recorder.stats import BUILDS, Event, Stats
 from ..report import Report
 from ..utils.faults import Faults
 from ..utils.log import describe
@@ -31,7 +31,7 @@ class EventCollector:
             events = self._stats.events()[self._posted :]
             self._posted += len(events)
             if session.rank >= MAX_RANKS_IN_FULL:
-                events = [event for event in events if event.what in ("compiled", "launchers", "tuned")]
+                events = [event for event in events if event.what in BUILDS]
             session.post_events([asdict(event) for event in events])
 
     def fetch(self, session: Session | None) -> None:

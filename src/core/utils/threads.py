@@ -24,6 +24,10 @@ def every(interval_s: float, name: str, action: Callable[[], object], *, after_s
     return _start(Task(name, action, interval_s), interval_s if after_s is None else after_s)
 
 
+def is_ours() -> bool:
+    return threading.current_thread() in _scheduler().threads
+
+
 def wait_until_ended(timeout_s: float) -> None:
     """Call this after all tasks have been cancelled."""
     scheduler, deadline = _scheduler(), time.monotonic() + timeout_s

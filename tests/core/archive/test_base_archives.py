@@ -83,10 +83,10 @@ def test_a_graph_comes_from_a_layer_and_stays_there(cluster):
 
 
 @pytest.mark.slow
-def test_the_recipes_archive_is_built_by_one_process_and_serves_three_ranks(cluster):
+def test_the_recipes_archive_is_built_by_two_ranks_and_serves_three(cluster):
     image, script = cluster.folder / "image", programs.EXAMPLES / "plain_ddp.py"
     path = {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
-    programs.run(cluster, "bash", programs.EXAMPLES / "build_archive.sh", image, script, env=path)
+    programs.run(cluster, "bash", programs.EXAMPLES / "build_archive.sh", image, script, env=path | {"RANKS": "2"})
     shutil.rmtree(cluster.folder / "node0", ignore_errors=True)
     variables = {"COMPILE_ONCE_AUTO": "1", "COMPILE_ONCE_BASE_ARCHIVES": str(image)}
     output = programs.run(cluster, *programs.torchrun(3), script, env=variables)

@@ -122,4 +122,4 @@ def test_the_recipe_builds_an_archive_from_which_a_new_node_compiles_nothing(clu
         return rank.gpu.timed
 
     outcome = cluster.run(scenario)
-    assert outcome[0] == outcome.compiles == [] and "restored from the archive" in outcome.log
+    assert outcome[0] == outcome.compiles == [] and "1 restored" in outcome.log

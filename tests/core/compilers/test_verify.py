@@ -142,7 +142,7 @@ def test_a_patched_function_of_torchs_is_found_in_the_code_and_in_the_tracing(cl
     on_new_nodes(cluster, job(False))
     outcome = on_new_nodes(cluster, job(True, verify=True))
     code, tracing = outcome.warnings
-    assert "the forward of graph 0 (entry graph-f" in code and "its code differs" in code
+    assert "the forward graph of " in code and "(entry graph-f" in code and "its code differs" in code
     assert "the tracing of a graph (entry graph-a" in tracing and "its forward differs" in tracing
     assert "tl_math.cos" in outcome.log and "tl_math.sin" in outcome.log and outcome[0][1].differences == 2
 

@@ -49,7 +49,7 @@ def test_a_start_is_split_into_wall_seconds_that_add_up(cluster):
     assert builder.compiling_s > HELD_S and builder.timing_s > HELD_S / 2
     assert waiter.waiting_s > 1.5 * HELD_S and not waiter.timing_s
     assert "tracing_s  lowering_s  compiling_s  timing_s  waiting_s  rest_s" in outcome[0][2]
-    assert "; train took " in outcome.log
+    assert "barrier 'train' done after " in outcome.log
 
 
 @pytest.mark.skipif(TORCH < (2, 7), reason="this Inductor makes no Triton kernels without a GPU")
@@ -161,7 +161,7 @@ def test_a_miss_in_the_archive_says_why(cluster):
             with compile_once.activate(archive=archive) as job:
                 wait_until(lambda: job.report().total.archive_miss)
                 kernels.launch(tag)
-            return job.report().summary().partition("the archive ")[2]
+            return str(job.report()).partition("the archive ")[2].partition("\n")[0]
 
         shutil.rmtree(cluster.folder / "node0", ignore_errors=True)
         return cluster.run(scenario)[0]

@@ -1,8 +1,6 @@
 """Says why a kernel had to be compiled, and reports a late compile: one after the first step of a phase."""
 
 import functools
-import hashlib
-import json
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +8,8 @@ import triton
 
 from ...cache.node_cache import Entry
 from ...recorder.phases import FIRST_USE
-from ...utils.files import write_atomic
 from ...utils.signals import suppress
+from .. import history
 from ..context import CompileContext
 from ..versions import argument_name
 from .compile_state import state
@@ -62,15 +60,12 @@ def _arguments(source: Any) -> dict[str, str]:
 def _why_missed(cache_root: Path, key: str, source: Any, arguments: dict[str, str]) -> str:
     """Compares the kernel with the last one of its name that this node compiled."""
     name = f"{source.fn.__module__}.{source.name}"
-    path = cache_root.parent / ".history" / hashlib.sha256(name.encode()).hexdigest()[:32]
     now = {"triton": triton.__version__, "stack": cache_root.name, "code": source.fn.cache_key, "arguments": arguments}
     keys, cause = [], "this node had never compiled it, and neither a peer nor the archive had it"
-    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-        before = json.loads(path.read_text())
+    with suppress(KeyError, TypeError, AttributeError):
+        before = history.read(cache_root, name)
         keys, cause = list(before["keys"]), _difference(before, now, key)
-    with suppress(OSError):
-        path.parent.mkdir(exist_ok=True)
-        write_atomic(path, json.dumps(now | {"keys": [*keys, key][-_REMEMBERED_KEYS:]}).encode())
+    history.write(cache_root, name, now | {"keys": [*keys, key][-_REMEMBERED_KEYS:]})
     return cause
 
 

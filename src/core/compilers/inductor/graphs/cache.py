@@ -78,8 +78,8 @@ def load_graph(
         with bundles.counted_as(source), folder.showing_only(key, file, context.run_dir):
             found = look_up()
         if found[0] is not None:
-            if source == "received":
-                context.stats.add("graphs_received")
+            if source != "cached":
+                context.stats.add(f"graphs_{source}")
             if file.entry and is_archived(context) and not has_configs:
                 best_configs.expect(context, file.entry, found[0])
             return found, file

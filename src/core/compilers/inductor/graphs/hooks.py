@@ -74,12 +74,20 @@ def _prepare_key(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
     key_and_lines, facts = original(*args, **kwargs)
     if state := lowering.current():
         with state.context.faults.guard(*_GUARD):
+            _note_key(state, key_and_lines, facts.get("cache_bypass_reason"))
             _name_graph(state, key_and_lines[0] if key_and_lines else None, facts.get("cache_bypass_reason"))
         if backward.is_early() and not state.name:
             raise backward.Done
         if not key_and_lines:
             _begin_lowering(state)
     return key_and_lines, facts
+
+
+def _note_key(state: Lowering, key_and_lines: tuple[str, list[str]] | None, bypass: str | None) -> None:
+    if key_and_lines:
+        state.key_lines = key_and_lines[1]
+    else:
+        state.why_uncached = f"torch does not cache it ({bypass})"
 
 
 def _name_graph(state: Lowering, key: str | None, bypass: str | None) -> None:

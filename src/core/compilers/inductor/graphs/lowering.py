@@ -18,18 +18,21 @@ from typing import Any
 
 from ....cache.graph_record import GraphRecord
 from ....entries import Build, Entry, EntryKey, State
-from ....utils.log import log
+from ....recorder.stats import Event
+from ....utils.log import log, printable
 from ... import verify
 from ...context import CompileContext
 from .. import compile_tasks
 from ..pending_work import is_gpu_idle
 from ..sources import identity_of
 from ..watchdog import Watchdog
-from . import backward, best_configs, cache, comparison, demand, donated_buffers, folder, naming
+from . import backward, best_configs, cache, comparison, demand, donated_buffers, folder, miss_reasons, naming
 from .cache import Found
 from .folder import GraphFile
 from .name import GraphName
 from .plain import NotPlain, rank_use
+
+_MAX_MISSES = 20
 
 LookUp = Callable[[], Found]
 
@@ -69,9 +72,14 @@ class Lowering:
     name: GraphName | None = None  # Set while the graph is plain.
     entry: str | None = None  # Under which the graph that was loaded, or is being lowered, is passed on.
 
+    key_lines: Sequence[str] = ()  # torch's account of its key. With none, `why_uncached` says why.
+    why_uncached: str = "Inductor's graph cache is off"
+
     def __post_init__(self) -> None:
         direction = "backward" if self.options.get("is_backward") else "forward"
-        self.label = f"the {direction} of graph {self.options.get('graph_id')}"
+        self.label = printable(f"the {direction} graph of {miss_reasons.function_of(self.graph)}")
+        self._build: Build | None = None
+        self._why_missed = self._why_not_shared = ""
         self._cache, self._peers = cache.cache_of(self.context), self.context.peers
         self._claim: tuple[Build, Watchdog] | None = None
         self._scope = contextlib.ExitStack()
@@ -83,6 +91,7 @@ class Lowering:
         with self._scope:
             try:
                 yield
+                self._count_if_unclaimed()
             except BaseException as error:
                 # An early lowering's error may come of a wrong guess, so the ranks that need the graph still share it.
                 self.end_claim(None if backward.is_early() else error)
@@ -139,6 +148,7 @@ class Lowering:
     def begin_lowering(self) -> None:
         """No cache has the graph, so this rank generates its code."""
         self._began_at = time.monotonic()
+        self._note_miss()
         self._scope.enter_context(compile_tasks.lowering(self.context, is_early=backward.is_early()))
         self._scope.enter_context(self.context.peers.without_grace())
         if self.name:
@@ -157,7 +167,6 @@ class Lowering:
             if comparison.guards_hold(received, self.inputs):
                 same_sizes = bool(file.record and file.record.sizes == str(self.name.sizes))
                 own, theirs = (comparison.of_graph(each, same_sizes=same_sizes) for each in (lowered, received))
-                self.context.stats.add(key.row.counter)
                 verify.compare(self.context, key, own, theirs)
                 return True
         return False
@@ -196,12 +205,34 @@ class Lowering:
             claim[0].abandon(error)
 
     def note_not_shared(self, reason: str) -> None:
-        context = self.context
+        context, self._why_not_shared = self.context, reason
         could_share = context.settings.share_graphs and (cache.can_be_restored(context) or self._peers.are_connected())
         if could_share and reason not in context.not_shared:
             context.not_shared.append(reason)
             if context.rank == 0:
                 log.info("graphs are not shared, as %s", reason)
+
+    def _note_miss(self) -> None:
+        context, why = self.context, self.why_uncached
+        if context.settings.verify:
+            why = "verify is on"
+        elif self.key_lines:
+            why = miss_reasons.why_missed(context.root, self.label, self.key_lines, str(self.name))
+            if why == miss_reasons.NEVER_SEEN and self._why_not_shared:
+                why = f"this node had never lowered it, and it is not shared, as {self._why_not_shared}"
+        self._why_missed = why
+        if self._build:
+            self._build.why = why
+        line = printable(f"{self.label} was lowered, as {why}", 600)
+        log.debug("%s", line)
+        if line not in context.graph_misses and len(context.graph_misses) < _MAX_MISSES:
+            context.graph_misses.append(line)
+
+    def _count_if_unclaimed(self) -> None:
+        if self._why_missed and not (self._build and self._build.is_counted):
+            seconds = time.monotonic() - self._began_at
+            self.context.stats.add("lowered")
+            self.context.stats.record(Event("lowered", self.label, self.entry or "", seconds, why=self._why_missed))
 
     def _load(self, files: Iterable[GraphFile], look_up: LookUp) -> Found | None:
         assert self.key
@@ -272,6 +303,7 @@ class Lowering:
         return outcome
 
     def _hold(self, build: Build, on_tick: Callable[[], None]) -> None:
+        self._build = build
         self._claim = build, Watchdog(self.context, build, gives_up=True, on_tick=on_tick)
 
     def _variants(self) -> Iterator[EntryKey]:

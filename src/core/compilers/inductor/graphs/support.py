@@ -16,18 +16,17 @@ def note_if_unsupported(context: CompileContext) -> None:
         return
     if not context.peers.are_connected():
         return
-    if OLDEST_INDUCTOR <= (version := patch_table.version_of("torch")) <= NEWEST_INDUCTOR:
+    version = patch_table.version_of("torch")
+    if OLDEST_INDUCTOR <= version <= NEWEST_INDUCTOR:
         if version < OLDEST_EARLY_BACKWARD and context.rank == 0:
             _log_late_backward()
         return
     known = "{}.{} to {}.{}".format(*OLDEST_INDUCTOR, *NEWEST_INDUCTOR)
-    context.not_shared.append(
-        reason := f"that is done on torch {known}, and this is {sys.modules['torch'].__version__}"
-    )
-    if context.rank == 0:
-        context.faults.warn_once(
-            "graphs", f"graphs are not shared, as {reason}. Set share_graphs=False to accept that."
-        )
+    reason = f"that is done on torch {known}, and this is {sys.modules['torch'].__version__}"
+    context.not_shared.append(reason)
+    if context.rank == 0 and version < OLDEST_INDUCTOR:  # A newer one gets a warning that names all that is lost.
+        message = f"graphs are not shared, as {reason}. Set share_graphs=False to accept that."
+        context.faults.warn_once("graphs", message)
 
 
 @functools.cache

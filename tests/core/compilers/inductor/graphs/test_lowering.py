@@ -319,9 +319,7 @@ def test_sharing_is_switched_off(cluster, is_newer):
 
     outcome = cluster.run(scenario, ranks=2, nodes=2, env=NO_WORKERS)
     assert [lowered for lowered, _ in outcome] == [["forward"]] * 2
-    assert ["graphs are not shared, as that is done on torch 2.7" in line for line in outcome.warnings] == [
-        True
-    ] * is_newer
+    assert ["sharing of graphs; " in line for line in outcome.warnings] == [True] * is_newer
     outcome.assert_compiled_once()
 
 
