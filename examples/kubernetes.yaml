@@ -28,8 +28,9 @@ spec:
             - |
               compile-once doctor --alone
               exec torchrun --nnodes 4 --nproc-per-node 8 --node-rank "$JOB_COMPLETION_INDEX" \
-                --master-addr train-0.train --master-port 29400 -m compile_once run train.py
+                --master-addr train-0.train --master-port 29400 train.py
           env:
+            - {name: COMPILE_ONCE_AUTO, value: "1"}
             - {name: COMPILE_ONCE_CACHE_DIR, value: /kernels}
             - {name: COMPILE_ONCE_ARCHIVE, value: /shared/kernel-archive}
           resources:

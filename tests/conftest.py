@@ -13,7 +13,10 @@ os.environ["RES_OPTIONS"] = "attempts:0"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 
-SLOW = ("end_to_end", "core/compilers/inductor", "core/compilers/test_verify.py", "core/archive/test_graphs.py")
+SLOW = (
+    *("end_to_end", "core/test_auto.py", "core/compilers/inductor", "core/compilers/test_verify.py"),
+    *("core/archive/test_graphs.py", "core/archive/test_base_archives.py"),
+)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -164,6 +164,7 @@ class Report:
         has_worked = any(start.working_s for start in total.starts) or any(getattr(total, name) for name in COUNTS)
         counts = [_kernel_counts(total), _graph_counts(total)] if has_worked else [_NOTHING]
         events = {
+            f"{plural(total.dropped, 'candidate')} dropped early": total.dropped,
             f"{total.damaged} damaged and rebuilt": total.damaged,
             f"{total.verified} verified, with no mismatch": total.verified and not total.differences,
             f"{total.verified} verified, with {plural(total.differences, 'difference')}": total.differences,
@@ -194,9 +195,7 @@ class Report:
 
     def notes(self) -> list[str]:
         total = self.total
-        notes = [f"graphs were not shared, as {reason}" for reason in total.not_shared]
-        notes += [f"a later job traces graphs again, as {reason}" for reason in total.not_archived]
-        notes += [*total.tuned_on_every_rank, *findings_of(total), *total.graph_misses, *map(str, total.late)]
+        notes = [*findings_of(total), *total.graph_misses, *map(str, total.late)]
         notes += [f"Next, {hint}" for hint in total.advice]
         if self.job:
             versions = ", ".join(f"{name} {version}" for name, version in self.job.versions.items())
@@ -205,8 +204,11 @@ class Report:
 
 
 def findings_of(total: Figures) -> list[str]:
-    """The notes that nothing has logged as it happened."""
-    notes = [f"{name} hit Dynamo's recompile limit, and now runs eagerly" for name in total.eager]
+    """What the library could not share, or Dynamo not compile."""
+    notes = [f"graphs were not shared, as {reason}" for reason in total.not_shared]
+    notes += [f"a later job traces graphs again, as {reason}" for reason in total.not_archived]
+    notes += total.tuned_on_every_rank
+    notes += [f"{name} hit Dynamo's recompile limit, and now runs eagerly" for name in total.eager]
     return notes + [f"the archive {total.archive_miss}"] * bool(total.archive_miss and total.compiled)
 
 

@@ -88,6 +88,10 @@ class Publisher:
             self._summarise_at = None
             summary, total = report.summary(), report.total
             notes = [*findings_of(total), *(f"next, {hint}" for hint in total.advice[:1])]
+            own = report.ranks[0]  # It has logged these two kinds as they came up.
+            self._notes.update(
+                findings_of(Figures(not_shared=own.not_shared, tuned_on_every_rank=own.tuned_on_every_rank))
+            )
             lines = [note for note in notes if note not in self._notes]
             self._notes.update(notes)
             if self._summary != summary:

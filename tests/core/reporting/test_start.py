@@ -138,7 +138,7 @@ def test_a_barrier_that_holds_a_whole_epoch_gets_summaries_but_no_more_than_thre
             return (rank.run / "log0").read_text().count(" compiled, ")
 
     outcome = cluster.run(scenario)
-    assert outcome[0] == 3 and "5 kernels compiled" in outcome.logs[0][-1]
+    assert outcome[0] == 3 and "5 kernels compiled" in outcome.logs[0][-2]
 
 
 @pytest.mark.any_stack

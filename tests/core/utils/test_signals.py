@@ -142,7 +142,7 @@ def test_a_rank_that_is_stopped_on_its_way_out_of_a_barrier_is_not_waited_for(cl
         with compile_once.activate() as job:
             rank.init_group()
             if rank.index:
-                job._activation.check_graphs = stuck
+                job._activation.note_unsupported = stuck
             passed = stopped_in("stuck", leave, RuntimeError) if rank.index else leave() is None
             rank.meet("done")
         return passed

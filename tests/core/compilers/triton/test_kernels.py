@@ -41,7 +41,7 @@ def test_rank_0_compiles_and_all_ranks_load_its_bytes(cluster):
         assert [(each.compiled, each.received) for each in report.ranks.values()] == [(3, 0), (0, 3), (0, 3), (0, 3)]
         assert report.total.compile_s > 0 and report.total.wait_s > 0 and report.total.fallbacks == 0
     lines = outcome.log.splitlines()
-    start, summary = (line for line in lines if "waited 5 s" not in line and "compiling for" not in line)
+    start, summary, _ = (line for line in lines if "waited 5 s" not in line and "compiling for" not in line)
     assert "sharing Triton kernels on 4 ranks" in start
     assert "4 ranks: 3 kernels compiled" in summary and "9 received" in summary
 
