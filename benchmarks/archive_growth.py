@@ -1,6 +1,7 @@
 """Start-up from an archive, as other jobs fill it. It needs no GPU: kernels are real, and the launch is stood in for.
 
 Each run is a new process with an empty cache. It is timed from `activate()` until its last kernel is loaded.
+What grows is the listing of pack names, which pruning holds to 1,000.
 """
 
 import argparse

@@ -319,6 +319,34 @@ def measure(ranks: int, kernels: int, store_mb: float) -> dict[str, Any]:
     }
 
 
+def cost_when_busy(clients: int = 64, requests: int = 1000) -> dict[str, Any]:
+    """The store's CPU time to send one kernel, while requests keep coming. An idle store takes more."""
+    ports = FORK.Queue()
+    (host := FORK.Process(target=serve, args=(ports,), daemon=True)).start()
+    port, server, cpus = ports.get(), psutil.Process(host.pid), sorted(os.sched_getaffinity(0))
+    for thread in server.threads():
+        os.sched_setaffinity(thread.id, cpus[:1])
+    os.sched_setaffinity(0, cpus[1:] or cpus)
+    connections = [store.StoreConnection(store.RankInfo("127.0.0.1", port, 0, 1), TIMEOUT_S) for _ in range(clients)]
+    for number in range(300):
+        connections[0].set(str(number), random.randbytes(KERNEL_BYTES))
+
+    def fetch(connection: store.StoreConnection) -> None:
+        for _ in range(requests):
+            connection.read(str(random.randrange(300)))
+
+    started, cpu_s = time.monotonic(), sum(server.cpu_times()[:2])
+    with ThreadPoolExecutor(clients) as pool:
+        list(pool.map(fetch, connections))
+    seconds, cpu_s = time.monotonic() - started, sum(server.cpu_times()[:2]) - cpu_s
+    host.kill()
+    os.sched_setaffinity(0, cpus)
+    return {
+        "requests a second": round(clients * requests / seconds),
+        "us a request": round(1e6 * cpu_s / clients / requests),
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ranks", type=int, nargs="*", default=[8, 128, 1024])
@@ -331,6 +359,7 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     for ranks in arguments.ranks:
         print(json.dumps(measure(ranks, arguments.kernels, arguments.store_limit_mb)), flush=True)
+    print(json.dumps(cost_when_busy()))
 
 
 if __name__ == "__main__":

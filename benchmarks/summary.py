@@ -1,6 +1,6 @@
 """Turns the rows of `cold_start.py` into tables and a chart.
 
-python benchmarks/summary.py benchmarks/results.jsonl --chart docs/cold-start.svg
+python benchmarks/summary.py benchmarks/results.jsonl --chart docs/reference/cold-start.svg
 """
 
 import argparse

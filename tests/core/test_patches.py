@@ -150,25 +150,19 @@ def test_every_internal_module_that_the_source_names_has_a_row():
     assert len(named) > 20 and named - declared - public == set()
 
 
-def versions_of(target):
-    if target.pythons:
-        return "Python " + " to ".join(".".join(map(str, release)) for release in target.pythons)
-    since, until = (bound and "{}.{}".format(*bound) for bound in (target.since, target.until))
-    if since and until:
-        return since if since == until else f"{since} to {until}"
-    return f"from {since}" if since else f"up to {until}" if until else "all"
-
-
 def table():
-    rows = ["| Target | Versions | Without it there is no |", "|---|---|---|"]
+    features = {}
     for patch in patch_table.PATCHES:
-        for target in patch.targets:
-            path = target.path.replace(":", ".").replace("torch._inductor", "inductor")
-            mark = " (briefly)" * patch.is_temporary + " (read)" * patch.only_reads
-            rows.append(f"| `{path}`{mark} | {versions_of(target)} | {patch.purpose} |")
+        mark = "briefly: " * patch.is_temporary + "read: " * patch.only_reads
+        paths = (target.path.replace(":", ".").replace("torch._inductor", "inductor") for target in patch.targets)
+        features.setdefault(patch.purpose, {}).setdefault(mark, {}).update(dict.fromkeys(paths))
+    rows = ["| For the | Targets |", "|---|---|"]
+    for purpose, by_mark in features.items():
+        groups = (mark + ", ".join(f"`{path}`" for path in paths) for mark, paths in by_mark.items())
+        rows.append(f"| {purpose} | {'; '.join(groups)} |")
     return "\n".join(rows) + "\n"
 
 
 @pytest.mark.any_stack
 def test_the_manuals_table_is_the_declared_one():
-    assert table() in (ROOT / "docs/patches.md").read_text()
+    assert table() in (ROOT / "docs/reference/patches.md").read_text()

@@ -17,9 +17,9 @@ from rig import training
 from rig.programs import EXAMPLES, ROOT
 from rig.stack import needs_composer
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
-FALLBACK = ROOT / "docs/fallback.md"
+FALLBACK = ROOT / "docs/reference/fallback.md"
 
 
 def blocks(language, pages=PAGES):
@@ -101,7 +101,7 @@ def test_shell_examples_parse_and_so_do_their_commands():
 
 @pytest.mark.any_stack
 def test_the_look_up_has_every_error_that_a_note_knows_and_only_warnings_that_exist():
-    others, _, ours = (ROOT / "docs/errors.md").read_text().partition("## The library's own warnings")
+    others, ours = ((ROOT / "docs" / page).read_text() for page in ("errors.md", "reference/warnings.md"))
     assert all(re.search(pattern, others) for pattern in causes.BY_TEXT)
     source = "".join(file.read_text() for file in (ROOT / "src").rglob("*.py"))
     quoted = re.findall(r"`([^`]+)`", "".join(re.findall(r"^\| (.*?) \|", ours, re.MULTILINE)))
@@ -122,19 +122,19 @@ def test_yaml_examples_are_parts_of_the_example_files(code):
 @pytest.mark.any_stack
 def test_the_table_of_settings_is_their_declaration():
     rows = (f"| `{name}` | `{field.default}` | {field.metadata['doc']} |" for name, field in settings.FIELDS.items())
-    assert "\n".join(rows) in (ROOT / "docs/settings.md").read_text()
+    assert "\n".join(rows) in (ROOT / "docs/reference/settings.md").read_text()
 
 
 @pytest.mark.any_stack
 def test_the_architecture_names_only_files_that_exist():
-    paths = re.findall(r"`([a-z_/]+(?:/|\.py))`", (ROOT / "docs/architecture.md").read_text())
+    paths = re.findall(r"`([a-z_/]+(?:/|\.py))`", (ROOT / "docs/contributing/architecture.md").read_text())
     missing = {path for path in paths if not any((base / path).exists() for base in (ROOT, ROOT / "src/core"))}
     assert paths and not missing
 
 
 @pytest.mark.any_stack
 def test_every_figure_of_the_report_is_explained():
-    assert all(f"| `{name}` |" in (ROOT / "docs/report.md").read_text() for name in COUNTS)
+    assert all(f"| `{name}` |" in (ROOT / "docs/reference/figures.md").read_text() for name in COUNTS)
 
 
 @pytest.mark.any_stack
@@ -143,7 +143,7 @@ def test_the_tables_of_figures_are_those_of_the_saved_results(monkeypatch):
     import summary
 
     rows = summary.read(ROOT / "benchmarks/results.jsonl")
-    assert summary.tables(rows) in (ROOT / "docs/benchmarks.md").read_text()
+    assert summary.tables(rows) in (ROOT / "docs/reference/benchmarks.md").read_text()
     assert not summary.broken_promises(rows)
 
 

@@ -1,4 +1,4 @@
-"""The recipes of docs/launchers.md, each under its real launcher. Run with `make test-launchers`."""
+"""The recipes of docs/activation.md, each under its real launcher. Run with `make test-launchers`."""
 
 import re
 import shlex
@@ -28,7 +28,7 @@ SHARED = r"2 ranks: \d kernels compiled, [1-9]\d* received"
 def recipe(cluster, program, *options):
     """The manual's command for a program, with `options` put before its own and two ranks in place of eight."""
     (cluster.folder / "train.py").write_text(SCRIPT)
-    (line,) = re.findall(rf"^{program} (.*)", (ROOT / "docs/launchers.md").read_text(), re.MULTILINE)
+    (line,) = re.findall(rf"^{program} (.*)", (ROOT / "docs/activation.md").read_text(), re.MULTILINE)
     words = shlex.split(line.replace(" 8 ", " 2 "))
     first = words[:1] * (program == "accelerate")
     return run(cluster, Path(sys.executable).with_name(program), *first, *options, *words[len(first) :], env=VARIABLES)

@@ -369,4 +369,4 @@ def test_the_manuals_table_of_other_caches_is_the_codes():
         notes = ", ".join(trait for trait, has in traits.items() if has) or "-"
         return f"| {cache.name} | `{cache.variable}` | `{cache.default}` | {notes} |\n"
 
-    assert f"---|\n{''.join(map(row, jit_caches.CACHES))}\n" in (ROOT / "docs/places.md").read_text()
+    assert f"---|\n{''.join(map(row, jit_caches.CACHES))}\n" in (ROOT / "docs/reference/places.md").read_text()

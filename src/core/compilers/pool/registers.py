@@ -3,6 +3,10 @@
 It counts the floating-point tensors that must be held whole at one time: what is loaded from global memory, products,
 values that a loop carries, and what is computed from those. They are taken to be spread evenly over the threads.
 Addresses and masks are left out, and so is what comes from shared memory, which is read piece by piece.
+
+The constants were fitted to the candidates of fla's gated attention, DeltaNet and retention, for sm_90 on Triton 3.6.
+Each kernel that is called hopeless there has at least 122 words a thread in local memory. A lower limit is not safe:
+one kernel at 1.25 times its registers spills 6,042 words, but one at 1.38 spills only 24, as some winners do.
 """
 
 import itertools
