@@ -212,7 +212,7 @@ def _inject(rank, schedule):
     def stepping(request):
         return lambda *args, **kwargs: (step(), request(*args, **kwargs))[1]
 
-    for name in ("compare_set", "add", "set", "append", "read", "has_all", "delete"):
+    for name in ("compare_set", "add", "set", "append", "read", "delete"):
         setattr(StoreConnection, name, stepping(getattr(StoreConnection, name)))
     rank.before_each_compile(step)
 

@@ -123,7 +123,7 @@ def test_each_rank_lowers_a_graph_that_is_not_plain_and_says_why(cluster):
     outcome = cluster.run(job_of(work, archive=cluster.folder / "archive"), ranks=2, nodes=2, env=NO_WORKERS)
     for lowered, figures in outcome:
         assert lowered == ["forward"] * len(NOT_PLAIN) and figures.not_shared == tuple(NOT_PLAIN.values())
-    assert "graphs were not shared, as lowering one read the rank" in outcome.log and not outcome.warnings
+    assert "graphs are not shared, as lowering one read the rank" in outcome.log and not outcome.warnings
     assert not any(b"graph-" in pack.read_bytes() for pack in cluster.folder.glob("archive/**/*.pack"))
 
 
