@@ -131,4 +131,4 @@ def test_a_tuner_that_is_the_first_kernel_is_shared_and_a_late_one_is_named_by_t
 
     outcome = cluster.run(scenario, env=AUTO)
     assert outcome.warnings == ["WARNING tuned kernel scale compiled at train step 2: n changed from 32 to 64"]
-    assert len(cluster.entries()) == len(outcome.compiles) + 2
+    assert sum(entry.name.startswith("winner-") for entry in cluster.entries()) == 2

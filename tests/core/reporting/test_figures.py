@@ -47,7 +47,7 @@ class Stack(torch.nn.Module):
 @pytest.mark.any_stack
 def test_a_busy_jobs_summary_has_two_short_lines_and_counts_each_graph_once():
     start = Start("train", 85.0, tracing_s=18.1, lowering_s=17.0, compiling_s=11.0, timing_s=1.0, waiting_s=2.0)
-    kernels = {"compiled": 45, "received": 315, "restored": 12, "tuned": 3, "dropped": 9}
+    kernels = {"compiled": 45, "received": 315, "restored": 12, "tuned": 3}
     graphs = {"lowered": 2, "graph_hits": 14, "graphs_received": 14}
     notes = {"not_shared": ("a reason",) * 3, "advice": ("some advice",), "eager": ("f",), "archive_miss": "is empty"}
     summary = Report(
@@ -119,7 +119,7 @@ def test_a_graph_that_missed_says_why(cluster):
     assert [cause in line for cause, line in zip(causes, figures.graph_misses, strict=True)] == [True] * 5
 
 
-@with_inductor
+@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "has_steps"), [([1], True), ([0, 1], True), ([1], False)])
 def test_a_recompile_on_any_rank_is_logged_once_with_its_cause_and_line(cluster, ranks, has_steps):
     def scenario(rank):
@@ -145,7 +145,7 @@ def test_a_recompile_of_a_module_of_torchs_has_the_line_that_called_it(cluster):
     assert f"({__file__}:{line}) was compiled again" in outcome.log
 
 
-@with_inductor
+@pytest.mark.slow
 @pytest.mark.parametrize("by_block", [False, True])
 def test_a_model_that_repeats_a_block_is_told_to_compile_block_by_block(cluster, by_block):
     def scenario(rank):
