@@ -70,6 +70,8 @@ def our_lines(output):
 )
 def test_every_rank_is_active_and_the_job_has_one_opening_line_and_one_report(cluster, start, how, variables):
     output = run_auto(cluster, *start(), program(cluster), how, **variables)
+    if how == "ray":  # It gives the root logger a handler, which prints the message alone.
+        output = re.sub(r".*RayTrainWorker.*?0m (?=sharing|2 ranks|first train)", "[compile-once] ", output)
     ranks, lines = 1 if how == "alone" else 2, our_lines(output)
     compiles = compile_log.read(cluster.folder / "compiles")
     assert len(compiles) == len({each.key for each in compiles}) == KERNELS and "last loss" in output
