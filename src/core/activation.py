@@ -261,12 +261,16 @@ class Activation:
 
     @contextlib.contextmanager
     def _long_timeouts(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
+        stack = contextlib.ExitStack()
+        try:
             with self.faults.guard("stretching collective timeouts", "they stay as they are"):
                 if fixed_s := stack.enter_context(self.membership.timeouts.stretched(self.settings.barrier_timeout_s)):
                     warn = functools.partial(self._warn_of_timeout, fixed_s, self.stats.counts())
                     stack.callback(threads.run("timeout-warning", warn, after_s=fixed_s / 2).cancel)
             yield
+        finally:
+            with self.faults.guard("restoring collective timeouts", "they may stay long"):
+                stack.close()
 
     def _warn_of_timeout(self, fixed_s: float, before: dict[str, float]) -> None:
         now = self.stats.counts()

@@ -25,6 +25,7 @@ _T = TypeVar("_T")
 PARTS = ("entered", "voted", "against", "reason", "count", "result", "notice")  # The keys of one vote.
 # A rank adds 1 to the count when it enters and this when it has voted, so that one request reads both.
 _VOTED = 1 << 32
+_OPEN_VOTE = "vote"  # A node remembers only one, since a job may have a barrier in every step.
 
 
 @dataclass(frozen=True)
@@ -133,12 +134,13 @@ class Vote:
     def _poll_for_node(self, store: StoreConnection, waited_s: float) -> tuple[VoteResult | None, int]:
         """If a neighbour has just found the vote still open, its count will do."""
         memory = self._client.node_memory
-        recent = memory.recall(self._key, self._client.node_interval_s(waited_s))
-        if recent and recent.isdigit():
-            return None, int(recent)
+        recent = memory.recall(_OPEN_VOTE, self._client.node_interval_s(waited_s)) or b""
+        key, _, counted = recent.rpartition(b" ")
+        if key == self._key.encode() and counted.isdigit():
+            return None, int(counted)
         result, count = self._poll(store)
         if result is None:
-            memory.remember(self._key, b"%d" % count)
+            memory.remember(_OPEN_VOTE, f"{self._key} {count}".encode())
         return result, count
 
     def _written_result(self, store: StoreConnection) -> VoteResult | None:

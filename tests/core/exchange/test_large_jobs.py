@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch.distributed import TCPStore
 
+from compile_once.core.distributed.barrier import Barrier
 from compile_once.core.distributed.store import RankInfo, StoreClient, StoreConnection
 from compile_once.core.entries import EntryKey, EntryKind
 from compile_once.core.exchange import mirror
@@ -143,3 +144,15 @@ def test_a_node_catches_up_past_deleted_pages_and_writers_that_died(job, bursts,
             member.client.call(changes.add, f"key{burst}-{line}", '{"state": "done"}')
         if is_read:
             wait_until(lambda key=f"key{burst}-{lines - 1}": member.client.call(copy.read, key), timeout_s=20)
+
+
+def test_barriers_hold_and_a_node_keeps_nothing_for_each_round(job, monkeypatch):
+    monkeypatch.setattr("compile_once.core.distributed.store.LARGE_JOB", 0)
+    members = [job.join(rank, world_size=8) for rank in range(8)]
+
+    def pass_barriers(member):
+        return {Barrier(member.client, "step").leave(60) for _ in range(30)}
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(pass_barriers, members)) == [{None}] * 8
+    assert len(list(members[1].client.node_memory.folder.iterdir())) == 1
