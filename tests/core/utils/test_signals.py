@@ -144,6 +144,7 @@ def test_a_rank_that_is_stopped_on_its_way_out_of_a_barrier_is_not_waited_for(cl
             if rank.index:
                 job._activation.note_unsupported = stuck
             passed = stopped_in("stuck", leave, RuntimeError) if rank.index else leave() is None
+            vars(job._activation).pop("note_unsupported", None)  # Closing calls it too.
             rank.meet("done")
         return passed
 
