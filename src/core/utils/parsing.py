@@ -98,12 +98,15 @@ def as_archives(value: object) -> tuple[str, ...]:
 def _split(text: str) -> list[str]:
     """A URL that was cut at a comma would show a part of its secret as a folder's name."""
     parts = [part.strip() for part in text.split(",")]
-    follows_url = False
+    follows_url = follows_parameters = False
     for part in filter(None, parts):
         is_url = bool(re.match(rf"{_SCHEME}://", part))
         if follows_url and not is_url and (part[0] not in "/~$." or "@" in part):
             raise ValueError("a URL or an absolute path after each URL. A comma inside a URL is written %2C")
+        if follows_parameters and not is_url:
+            raise ValueError("file:// before a folder that follows a URL with parameters. A comma in those is %2C")
         follows_url |= is_url and not part.startswith("file://")
+        follows_parameters = is_url and any(mark in part for mark in "?#;")
     return parts
 
 

@@ -80,6 +80,14 @@ def test_the_place_can_still_be_read(url, shown):
     assert without_password(url) == shown
 
 
+@pytest.mark.parametrize("start", list("/.~$"))
+@pytest.mark.parametrize("mark", list("?#;"))
+def test_a_list_of_archives_is_not_cut_at_a_comma_in_a_urls_parameters(mark, start):
+    with pytest.raises(compile_once.SettingsError, match="%2C") as caught:
+        compile_once.core.settings.resolve({"base_archives": f"memory://host/k{mark}sig={MARK},{start}{MARK}"}, {})
+    assert not has_secret(str(caught.value))
+
+
 def test_a_cause_with_no_secret_is_kept():
     assert describe_failure(OSError("Access Denied"), f"s3://me:{MARK}@bucket") == "OSError: Access Denied"
 
