@@ -46,8 +46,8 @@ class CompileContext(Runtime):
         self.gpu: str | None = None  # The architecture of the last kernel that was asked for.
         self.last_arguments: dict[str, dict[str, str]] = {}  # By kernel, to say what made it compile again.
         self.not_shared: list[str] = []  # Why graphs were not shared.
-        self.graph_misses: list[str] = []
         self.not_archived: list[str] = []  # The same for AOTAutograd's entries.
+        self.graph_misses: list[str] = []  # Why each graph was lowered.
         self.tuned_on_every_rank: list[str] = []  # The tuners that are not plain.
 
         # Where a spawned worker records its hooks. A rank's belong to its `Activation`.

@@ -92,9 +92,8 @@ class SavedReport:
                 raise ValueError("a name is not text")
         if not all(abs(number) < MAX_FIGURE for number in [*numbers, fields["world_size"]]):
             raise ValueError("a figure is out of range")
-        str(
-            report := Report(figures, int(fields["world_size"]), _job_in(fields))
-        )  # Refuses a count that is no whole number.
+        report = Report(figures, int(fields["world_size"]), _job_in(fields))
+        str(report)  # Refuses a count that is no whole number.
         return cls(report, events)
 
 

@@ -28,7 +28,7 @@ class RecompileMonitor:
     def __init__(self, phases: Phases, faults: Faults) -> None:
         self._phases, self._faults = phases, faults
         self._graphs = _unique_graphs()
-        self._failures = {id(code): len(failures) for code, failures in _guard_failures().items()}
+        self._failures = {id(code): len(failures) for code, failures in list(_dynamo_utils("guard_failures").items())}
         self._eager: dict[str, None] = {}
         self._before = _counts()
         self._logged = 0
@@ -53,7 +53,7 @@ class RecompileMonitor:
         return counts | {"eager": tuple(self._eager)}
 
     def _check(self, code: CodeType, has_given_up: bool) -> None:
-        graphs, failures = _unique_graphs(), _guard_failures().get(code, [])
+        graphs, failures = _unique_graphs(), _dynamo_utils("guard_failures").get(code, [])
         is_new, self._graphs = graphs > self._graphs, graphs
         seen, self._failures[id(code)] = self._failures.get(id(code), 0), len(failures)
         # There is one for each earlier graph of the function, the last that was used first. A reset clears them.
@@ -98,10 +98,6 @@ def _place_of(code: CodeType) -> str:
 
 def _dynamo_utils(name: str) -> Any:
     return getattr(sys.modules.get("torch._dynamo.utils"), name, {})
-
-
-def _guard_failures() -> dict[CodeType, list[Any]]:
-    return dict(_dynamo_utils("guard_failures"))
 
 
 def _unique_graphs() -> int:
