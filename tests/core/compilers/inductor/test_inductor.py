@@ -107,9 +107,8 @@ def test_only_rank_0_starts_workers_until_another_has_kernels_of_its_own(cluster
             config.compile_threads = config.decide_compile_threads()
             rank.init_group()
             with job.barrier("step"):
-                if rank.index == 1:
-                    rank.wait_for("stepped-0")
-                    rank.wait_for("stepped-2")
+                if rank.index != 2:  # In turn, since a rank that lowers or waits in the barrier takes others' kernels.
+                    rank.wait_for("stepped-0" if rank.index else "stepped-2")
                 step((lambda x, y: (x - y).sigmoid()) if rank.index == 2 else model)
                 rank.signal(f"stepped-{rank.index}")
         return sizes
