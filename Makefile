@@ -5,7 +5,7 @@ JOBS ?= 2
 STACK ?= current
 TESTS = tests
 PYTEST = -m pytest -n $(JOBS) --dist worksteal $(ARGS)
-ON_CPU = not gpu and not foundry and not launchers
+ON_CPU = not gpu and not foundry and not launchers and not kernels
 EVERY_STACK = $(ON_CPU) and not any_stack
 
 UV = $(VENVS)/uv/bin/uv
@@ -14,7 +14,7 @@ UV = $(VENVS)/uv/bin/uv
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-all test-composer test-legacy test-foundry test-gpu test-nfs test-chaos
-.PHONY: test-launchers test-twins test-versions lint benchmark
+.PHONY: test-kernels test-launchers test-twins test-versions lint benchmark
 .NOTPARALLEL:
 
 demo: $(VENVS)/current/.ready
@@ -43,6 +43,9 @@ test-foundry: $(VENVS)/foundry/.ready
 
 test-launchers: $(VENVS)/launchers/.ready
 	$(<D)/bin/python $(PYTEST) -m launchers tests/end_to_end/test_launchers.py tests/end_to_end/test_auto.py
+
+test-kernels: $(VENVS)/kernels/.ready
+	$(<D)/bin/python $(PYTEST) -m kernels tests/other_compilers
 
 GPU_TESTS = tests/end_to_end/test_gpu.py tests/end_to_end/test_gpu_autotune.py tests/end_to_end/test_gpu_devices.py \
 	tests/end_to_end/test_cold_start.py tests/end_to_end/test_graphs.py tests/callbacks/test_transformers.py
@@ -84,7 +87,7 @@ $(UV):
 .PRECIOUS: $(VENVS)/%/.ready
 $(VENVS)/%/.ready: requirements/%.txt requirements/tools.txt pyproject.toml setup.py | $(UV)
 	@$(PYTHON) -c 'import sys; v = sys.version_info[1]; \
-		first, last = {"current": (11, 15), "gpu": (10, 14)}.get("$*", (10, 12)); first <= v <= last or sys.exit( \
+		first, last = {"current": (11, 15), "kernels": (11, 14), "gpu": (10, 14)}.get("$*", (10, 12)); first <= v <= last or sys.exit( \
 		f"The $* stack needs Python 3.{first} to 3.{last}, not 3.{v}. Try: make $(MAKECMDGOALS) PYTHON=python3.12")'
 	$(UV) venv --quiet --clear --python "$$($(PYTHON) -c 'import sys; print(sys.executable)')" $(@D)
 	$(UV) pip install --quiet --python $(@D) -r requirements/$*.txt -r requirements/tools.txt

@@ -16,6 +16,7 @@ from ..core.cache.kernel_facts import facts_of
 from ..core.cache.placement import local_folders, private_name
 from ..core.cache.run_dirs import is_unused
 from ..core.compilers.locations import INDUCTOR, TRITON
+from ..core.entries.kinds import compiler_of
 from ..core.settings import Settings
 from ..core.utils.files import read_if_possible
 
@@ -45,7 +46,9 @@ class NodeView:
         for path in (Path(item.path) for item in items if isinstance(self._dir, TritonDir)):
             contents = found.setdefault(path.parent.name, StackContents(path.parent.name))
             contents.winners += path.name.startswith(survey.WINNER_PREFIX)
-            if facts := facts_of({file.name: read_if_possible(file) or b"" for file in path.glob("*.json")}):
+            if compiler := compiler_of(path.name):
+                contents.other_kernels[compiler] += 1
+            elif facts := facts_of({file.name: read_if_possible(file) or b"" for file in path.glob("*.json")}):
                 contents.facts[facts] += 1
         return list(found.values())
 

@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -49,7 +50,7 @@ def _stats(arguments: argparse.Namespace) -> int:
     cells = [(r["kind"], r["items"], r["in_use"], _mb(r["bytes"]), _mb(r["limit_bytes"]), r["place"]) for r in rows]
     lines = table([("kind", "items", "in use", "size", "limit", "place"), *cells])
     stacks = [
-        (row["kind"], each["stack"], ", ".join(each["triton"]) or "?", each["winners"], _by_gpu(each["entries"]))
+        (row["kind"], each["stack"], ", ".join(each["triton"]) or "?", each["winners"], _kernels(each))
         for row in rows
         for each in row["stacks"]
     ]
@@ -65,11 +66,14 @@ def _stack_row(contents: StackContents) -> dict[str, Any]:
         "triton": contents.triton_versions(),
         "winners": contents.winners,
         "entries": entries,
+        "compilers": dict(sorted((+Counter(Triton=sum(entries.values())) + contents.other_kernels).items())),
     }
 
 
-def _by_gpu(entries: dict[str, int]) -> str:
-    return ", ".join(f"{count} for {gpu}" for gpu, count in entries.items())
+def _kernels(stack: dict[str, Any]) -> str:
+    """Triton's by GPU, and the others by compiler."""
+    others = (f"{count} of {name}" for name, count in stack["compilers"].items() if name != "Triton")
+    return ", ".join([*(f"{count} for {gpu}" for gpu, count in stack["entries"].items()), *others])
 
 
 def _verify(arguments: argparse.Namespace) -> int:

@@ -126,9 +126,9 @@ def _tables(findings: dict[str, Any]) -> list[Table]:
 
 
 def _report_tables(report: Report) -> list[Table]:
-    (rank_columns, *ranks), (start_columns, *starts) = report.rank_rows(), report.start_rows()
-    notes = [(line,) for line in report.notes()]
-    return [Table("Starts", start_columns, starts), Table("Ranks", rank_columns, ranks), Table("Notes", (), notes)]
+    titled = {"Starts": report.start_rows(), "Compilers": report.compiler_rows(), "Ranks": report.rank_rows()}
+    notes = Table("Notes", (), [(line,) for line in report.notes()])
+    return [*(Table(title, columns, rows) for title, (columns, *rows) in titled.items()), notes]
 
 
 def _name(row: dict[str, Any]) -> str:

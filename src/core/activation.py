@@ -12,7 +12,7 @@ from . import patch_targets
 from .background import BackgroundTasks
 from .cache.stock_cache import mention_once
 from .compilers.context import CompileContext, reset_context_after_fork, set_context
-from .compilers.inductor import async_compile, spans
+from .compilers.inductor import async_compile, cpp_kernels, spans
 from .compilers.inductor.blocks import RepeatedBlocks
 from .compilers.inductor.codecache import CodeCacheHooks
 from .compilers.inductor.graphs import cache as graphs
@@ -28,7 +28,7 @@ from .guards import ast_parse, extensions, fork, jit_caches, streaming
 from .patches import Patches
 from .recorder.phases import SETUP, Phases
 from .recorder.stats import Stats
-from .report import Figures, Report
+from .report import CompilerFigures, Figures, Report
 from .reporting.advice import advice_for
 from .reporting.progress import Progress
 from .reporting.publisher import Publisher
@@ -61,6 +61,10 @@ class Activation:
     def is_owner(self) -> bool:
         """False in a forked child, which holds a copy of the parent's activation and must not use its threads."""
         return self.is_open and self._pid == os.getpid()
+
+    @property
+    def _with_triton(self) -> CompileContext | None:
+        return self.context if self.context and self.context.has_triton else None
 
     def _start(self) -> None:
         self.faults = Faults(strict=self.settings.strict)
@@ -111,6 +115,7 @@ class Activation:
         with faults.guard("hooking into Inductor's files", "they are not checked"):
             # After the hooks for graphs, so that a file is checked before those read it.
             CodeCacheHooks(patches, faults, stats, compilers.read_only_folder("Inductor"))
+            cpp_kernels.install(patches)
             spans.install(patches, stats)
             self._recompiles.install(patches, on_frame=self._publisher.note_news)
             self._blocks.install(patches)
@@ -123,6 +128,7 @@ class Activation:
         if self._automatic_since is not None:
             self._steps = UnnamedSteps(self._clock, stats.timeline, self.phases, self._long_timeouts)
             self._cleanup.callback(self._steps.close)
+        patch_targets.tell_of_unknown_versions(patches.on_import, lambda: self.membership.rank == 0)
         self.join()
         atexit.register(self._at_exit)
 
@@ -172,11 +178,13 @@ class Activation:
             for name, place in self._placements.items()
         )
         if self.context and self.context.archives:
-            names = dict.fromkeys(reader.location.name for reader in self.context.archives.values())
-            places += f"; the archive is {', and for graphs '.join(names)}"
+            places += f"; the archive is {self.context.describe_archives()}"
         if self.context and self.context.base_archives:
             places += f"; base archives: {', '.join(reader.location.name for reader in self.context.base_archives)}"
-        what = "sharing Triton kernels" if self.context else "with no usable Triton, guarding forks only"
+        what = "with no usable Triton, " + (
+            "sharing other compilers' kernels" if self.context else "guarding forks only"
+        )
+        what = "sharing Triton kernels" if self._with_triton else what
         log.info("%s%s; %s", what, size, places)
         if self.context:
             self._cleanup.callback(Progress(self.stats).close)
@@ -189,7 +197,8 @@ class Activation:
         archive = next(iter(context.layers(Home.KERNELS)), None) if context else None
         so_far = self.stats.timeline.read().since(self.stats.timeline.began, "", "work")
         figures = dataclasses.replace(
-            Figures.from_dict(self.stats.counts()),
+            Figures.from_dict(counts := self.stats.counts()),
+            compilers=CompilerFigures.in_counters(counts),
             late=tuple(self.phases.late),
             not_shared=tuple(context.not_shared) if context else (),
             not_archived=tuple(context.not_archived) if context else (),
@@ -230,8 +239,8 @@ class Activation:
         """Call this after steps and at the end."""
         with self.faults.guard("checking the version of torch", "what it lacks is not reported"):
             patch_targets.warn_of_newer_torch(is_shown=self.membership.rank == 0)
-            if self.context:
-                note_if_unsupported(self.context)
+            if context := self._with_triton:
+                note_if_unsupported(context)
 
     @contextlib.contextmanager
     def scope(self, phase: str = SETUP, until: str = "step") -> Iterator[None]:
@@ -293,22 +302,22 @@ class Activation:
             return warm_up.run(voter, callers, self.membership.ranks_on_these_cpus(), self._deferred_tuning)
 
     def _deferred_tuning(self) -> contextlib.AbstractContextManager[Sequence[object]]:
-        if not self.context:
+        if not (context := self._with_triton):
             return contextlib.nullcontext(())
         from .compilers.autotune.hooks import deferred_tuning
 
-        return deferred_tuning(self.context)
+        return deferred_tuning(context)
 
     def explain(self, error: BaseException | None) -> None:
         """Add a diagnosis to a kernel's error. The launch hooks cannot, as they go after its first launch."""
-        if error and self.context:
+        if error and self._with_triton:
             from .compilers.error_notes.explain import explain
 
             explain(error)
 
     def with_notes(self, attempt: Callable[[], Exception | None]) -> Exception | None:
         """Run `attempt`, and add a diagnosis to the error that it returns. Logging that is left to the caller."""
-        if not self.context:
+        if not self._with_triton:
             return attempt()
         from .compilers.error_notes.explain import collecting
 

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _FIRST_WORK = (
     *(patch_table.FIRST_KERNEL, patch_table.KERNEL_COMPILE, patch_table.FRAME_COMPILE, patch_table.LOWERING_SPAN),
-    *(patch_table.EXTENSION_BUILD, patch_table.STREAMING_PREFIX),
+    *(patch_table.EXTENSION_BUILD, patch_table.STREAMING_PREFIX, patch_table.TILELANG_COMPILE, patch_table.CUTE_PASSES),
 )
 
 

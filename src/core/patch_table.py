@@ -4,7 +4,7 @@ import re
 import sys
 from dataclasses import dataclass
 
-Version = tuple[int, int]
+Version = tuple[int, ...]  # The first two numbers, or three for a package that changes its internals more often.
 Release = tuple[int, int, int]
 
 
@@ -37,7 +37,7 @@ class Target:
             return False
         if not (self.since or self.until):
             return True
-        version = version_of(self.package)
+        version = version_of(self.package, len(self.until or self.since or ()))
         return (self.since or version) <= version <= (self.until or version)
 
 
@@ -50,8 +50,8 @@ class Patch:
         self.only_reads = only_reads  # Nothing is changed.
 
 
-def version_of(package: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", sys.modules[package].__version__)[:2]))
+def version_of(package: str, numbers: int = 2) -> Version:
+    return tuple(map(int, re.findall(r"\d+", str(getattr(sys.modules[package], "__version__", "")))[:numbers]))
 
 
 _COMPILER = "triton.compiler.compiler"
@@ -340,6 +340,22 @@ SPAWNED_PROCESS = Patch(
 )
 AST_PARSE = Patch("guard on two threads that parse at once", Target("ast:parse", pythons=((3, 11, 0), (3, 11, 7))))
 
+# Other compilers.
+_CPP = "sharing of C++ kernels"
+CPP_BUILD = Patch(_CPP, Target(f"{_CODECACHE}:_worker_compile_cpp", OLDEST_INDUCTOR, NEWEST_INDUCTOR))
+CPP_HEADER = Patch(_CPP, Target(f"{_CODECACHE}:_precompile_header", since=(2, 8), until=NEWEST_INDUCTOR))
+_CUTE, _CUTE_VERSIONS = "sharing of CuTe DSL's kernels", ((4, 6), (4, 9))
+CUTE_PASSES = Patch(_CUTE, Target("cutlass.base_dsl.compiler:Compiler.compile", *_CUTE_VERSIONS))
+_TILELANG, _TILELANG_VERSIONS = "sharing of TileLang's kernels", ((0, 1, 16), (0, 1, 16))
+_KERNEL_CACHE = "tilelang.cache.kernel_cache:KernelCache"
+TILELANG_COMPILE = Patch(_TILELANG, Target(f"{_KERNEL_CACHE}.cached", *_TILELANG_VERSIONS))
+TILELANG_LOOKUP = Patch(_TILELANG, Target(f"{_KERNEL_CACHE}._load_kernel_from_disk", *_TILELANG_VERSIONS))
+TILELANG_TUNER = Patch(
+    "keeping of TileLang's tuning results on a network mount",
+    Target("tilelang.autotuner.tuner:AutoTuner._get_cache_dir", *_TILELANG_VERSIONS),
+    is_temporary=True,
+)
+
 # Trainers and data.
 _STREAMING = "guard on mosaicml-streaming's shared memory"
 STREAMING_PREFIX = Patch(_STREAMING, Target("streaming.base.dataset:get_shm_prefix"))
@@ -387,6 +403,14 @@ READS = [
     ),
     _reads("stretching of timeouts", f"{_C10D}:_world", f"{_C10D}:_get_default_store"),
     _reads(_EXTENSIONS, "torch.utils.cpp_extension:JIT_EXTENSION_VERSIONER", until=(2, 13)),
+    _reads(_CPP, f"{_INDUCTOR}.cpp_builder:CppBuilder", f"{_INDUCTOR}.exc:CppCompileError", **_GRAPH_VERSIONS),
+    _reads(_CUTE, "cutlass._mlir.ir:Module", since=_CUTE_VERSIONS[0], until=_CUTE_VERSIONS[1]),
+    _reads(
+        _TILELANG,
+        *(_KERNEL_CACHE, "tilelang.env:env", "tilelang.contrib.cc:get_cplus_compiler"),
+        since=_TILELANG_VERSIONS[0],
+        until=_TILELANG_VERSIONS[1],
+    ),
     _reads("count of recompiles", "torch._dynamo.utils:counters", "torch._dynamo.utils:guard_failures"),
     _reads(_POOLS, f"{_INDUCTOR}.config:decide_compile_threads", f"{_INDUCTOR}.utils:cache_dir", until=(2, 3)),
     _reads(

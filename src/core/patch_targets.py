@@ -3,7 +3,7 @@
 import importlib
 import importlib.util
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +68,21 @@ def warn_of_missing(patch: Patch, target: Target) -> None:
     elif patch.purpose not in _warned:
         _warned.add(patch.purpose)
         log.warning("%s. %s", describe_missing(patch, target), CURE)
+
+
+def tell_of_unknown_versions(on_import: Callable[[str, Any], None], is_shown: Callable[[], bool]) -> None:
+    """One line for each optional compiler, if the program imports a version of it that is left as on stock."""
+
+    def check(patch: Patch, target: Target) -> None:
+        if not target.applies() and patch.purpose not in _warned and is_shown():
+            _warned.add(patch.purpose)
+            known = dict.fromkeys(".".join(map(str, version or ())) for version in (target.since, target.until))
+            version = getattr(sys.modules[target.package], "__version__", "of no version")
+            message = "%s %s is left as it is, so there is no %s. That needs version %s."
+            log.warning(message, target.package, version, patch.purpose, " to ".join(known))
+
+    for patch, module in ((patch_table.TILELANG_COMPILE, "tilelang"), (patch_table.CUTE_PASSES, "cutlass.cute")):
+        on_import(module, lambda _, patch=patch: check(patch, patch.targets[0]))
 
 
 def is_torch_newer() -> bool:

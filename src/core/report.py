@@ -1,5 +1,6 @@
 """What a job did, by rank."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -54,6 +55,27 @@ START_PARTS = ("tracing_s", "lowering_s", "compiling_s", "timing_s", "waiting_s"
 
 
 @dataclass(frozen=True)
+class CompilerFigures:
+    """One compiler's part of the figures of the same names."""
+
+    name: str
+    compiled: int = 0
+    received: int = 0
+    cached: int = 0
+    restored: int = 0
+    compile_s: float = 0.0
+
+    @classmethod
+    def in_counters(cls, counters: Mapping[str, Any]) -> tuple["CompilerFigures", ...]:
+        """From those named `<compiler>/<figure>`."""
+        names = sorted({counter.partition("/")[0] for counter in counters if "/" in counter})
+        return tuple(cls(name, *(counters.get(f"{name}/{part}", 0) for part in COMPILER_PARTS)) for name in names)
+
+
+COMPILER_PARTS = ("compiled", "received", "cached", "restored", "compile_s")
+
+
+@dataclass(frozen=True)
 class Figures:
     """The work of one rank and its worker processes, or the sum over ranks."""
 
@@ -90,6 +112,7 @@ class Figures:
     tracing_s: float = 0.0
     lowering_s: float = 0.0
     working_s: float = 0.0
+    compilers: tuple[CompilerFigures, ...] = ()
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Figures":
@@ -98,9 +121,9 @@ class Figures:
         texts: dict[str, Any] = {name: tuple(map(str, values.get(name, ()))) for name in _TEXTS}
         starts = tuple(Start(**fields) for fields in values.get("starts", ()))
         wall: dict[str, Any] = {name: float(values.get(name, 0.0)) for name in WALL_TIMES}
-        return cls(
-            **counts, **texts, **wall, late=late, starts=starts, archive_miss=str(values.get("archive_miss", ""))
-        )
+        compilers = tuple(CompilerFigures(**fields) for fields in values.get("compilers", ()))
+        archive_miss = str(values.get("archive_miss", ""))
+        return cls(**counts, **texts, **wall, late=late, starts=starts, archive_miss=archive_miss, compilers=compilers)
 
 
 COUNTS = (
@@ -143,8 +166,12 @@ class Report:
         starts: dict[str, Start] = {}
         for start in (start for figures in ranks for start in figures.starts):
             starts[start.phase] = max(starts.get(start.phase, start), start, key=lambda each: each.working_s)
+        counters: Counter[str] = Counter()
+        for compiler in (compiler for figures in ranks for compiler in figures.compilers):
+            counters.update({f"{compiler.name}/{part}": getattr(compiler, part) for part in COMPILER_PARTS})
         return Figures(
             **fields,
+            compilers=CompilerFigures.in_counters(counters),
             starts=tuple(starts.values()),
             archive_miss=next(filter(None, (figures.archive_miss for figures in ranks)), ""),
         )
@@ -175,17 +202,21 @@ class Report:
         return f"{ranks}: {'; '.join(filter(None, counts))}\n{'; '.join(rest)}".rstrip()
 
     def __str__(self) -> str:
-        starts = self.start_rows()
-        lines = table(self.rank_rows(), str.rjust) + (table(starts, str.rjust) if starts[1:] else [])
+        tables = self.rank_rows(), self.compiler_rows(), self.start_rows()
+        lines = [line for rows in tables if rows[1:] for line in table(rows, str.rjust)]
         return "\n".join(lines + self.notes())
 
     def rank_rows(self) -> list[tuple[str, ...]]:
         """The names of the counts, a row for each rank, and their sums."""
         rows: list[tuple[str, ...]] = [("rank", *COUNTS)]
         for label, figures in [*sorted(self.ranks.items()), ("all", self.total)]:
-            cells = (format(getattr(figures, name), ".1f" if name.endswith("_s") else "d") for name in COUNTS)
-            rows.append((str(label), *cells))
+            rows.append((str(label), *_cells(figures, COUNTS)))
         return rows
+
+    def compiler_rows(self) -> list[tuple[str, ...]]:
+        """The names of the parts, and a row for each compiler, unless Triton is the only one."""
+        compilers = self.total.compilers if _has_other_compilers(self.total) else ()
+        return [("compiler", *COMPILER_PARTS), *((each.name, *_cells(each, COMPILER_PARTS)) for each in compilers)]
 
     def start_rows(self) -> list[tuple[str, ...]]:
         """The names of the parts, and a row for each phase."""
@@ -212,8 +243,18 @@ def findings_of(total: Figures) -> list[str]:
     return notes + [f"the archive {total.archive_miss}"] * bool(total.archive_miss and total.compiled)
 
 
+def _cells(figures: object, names: tuple[str, ...]) -> list[str]:
+    return [format(getattr(figures, name), ".1f" if name.endswith("_s") else "d") for name in names]
+
+
+def _has_other_compilers(total: Figures) -> bool:
+    return any(each.name != "Triton" for each in total.compilers)
+
+
 def _kernel_counts(total: Figures) -> str:
-    counts = [f"{plural(total.compiled, 'kernel')} compiled", f"{total.received} received"]
+    by_compiler = ", ".join(f"{each.compiled} {each.name}" for each in total.compilers if each.compiled)
+    by_compiler = f" ({by_compiler})" * bool(by_compiler and _has_other_compilers(total))
+    counts = [f"{plural(total.compiled, 'kernel')} compiled{by_compiler}", f"{total.received} received"]
     counts += _found(total.cached, total.restored)
     return ", ".join([*counts, f"{total.tuned} tuned", plural(total.fallbacks, "fallback")])
 

@@ -41,7 +41,7 @@ class Runtime:
             address: ArchiveReader(ArchiveLocation(address, worker_env, faults, stats), member.claims_if_connected)
             for address in filter(None, addresses)
         }
-        homes = {Home.KERNELS: addresses.kernels, Home.GRAPHS: addresses.graphs}
+        homes = {Home.KERNELS: addresses.kernels, Home.GRAPHS: addresses.graphs, Home.TILELANG: addresses.tilelang}
         self.archives = {home: readers[address] for home, address in homes.items() if address}
         self.base_archives = [
             ArchiveReader(ArchiveLocation(address, worker_env, faults, stats, is_base=True), member.claims_if_connected)
@@ -83,6 +83,13 @@ class Runtime:
         world_size = max(process_group.group_size(), launcher.expected_world_size())
         found = (reader.read_old_graphs(folder, self.rank, world_size) for reader in self._with_old_graphs)
         return next(filter(None, found), [])
+
+    def describe_archives(self) -> str:
+        first_homes = {reader.location.name: home for home, reader in reversed(self.archives.items())}
+        first, *others = dict.fromkeys(reader.location.name for reader in self.archives.values())
+        held = {Home.GRAPHS: "graphs", Home.TILELANG: "TileLang"}
+        only = " for TileLang" * (first_homes[first] is Home.TILELANG)
+        return ", and ".join([first + only, *(f"for {held[first_homes[name]]} {name}" for name in others)])
 
     def layers(self, home: Home) -> list[ArchiveReader]:
         """The archives that are asked for an entry, in that order."""

@@ -22,6 +22,7 @@ class Archives(NamedTuple):
     kernels: str  # And launchers and winners.
     graphs: str
     old_graphs: str  # Those of version 1.
+    tilelang: str
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class WorkerEnv:
     run: str  # The rank's own folder for this activation.
     since: float  # When the rank activated.
     variables: dict[str, tuple[str, str | None]]  # For each variable that the rank set: its value, and the user's.
-    archives: tuple[str, str, str] = ("", "", "")  # The fields of `Archives`.
+    archives: tuple[str, str, str, str] = ("", "", "", "")  # The fields of `Archives`.
     read_only: str = ""  # The folder of a Triton cache that can only be read.
     stock_dir: str = ""  # Where Triton's cache would be without the library.
 

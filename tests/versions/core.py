@@ -18,7 +18,7 @@ _BY_FILE = {
     ],
     "core/compilers/triton/test_user_code.py": [],
     "core/compilers/triton/test_user_manager.py": [],
-    "core/compilers/triton/test_children.py": [],
+    "core/compilers/test_children.py": [],
     "core/compilers/autotune/test_kept_winners.py": [],
     "core/compilers/pool/test_workers.py": [
         "test_binaries_and_metadata_equal_those_of_a_compile_in_the_rank",

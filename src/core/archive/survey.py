@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from ..cache.kernel_facts import KernelFacts, facts_of
-from ..entries.kinds import GRAPH
+from ..entries.kinds import GRAPH, compiler_of
 from ..errors import DamagedEntryError
 from ..utils.signals import suppress
 from .formats import pack as pack_format
@@ -25,6 +25,7 @@ class StackContents:
     stack: str
     facts: Counter[KernelFacts] = field(default_factory=Counter)
     winners: int = 0
+    other_kernels: Counter[str] = field(default_factory=Counter)  # By compiler.
     is_empty: bool = True
 
     def __str__(self) -> str:
@@ -52,6 +53,8 @@ def contents_of(storage: Storage, stack: str, packs: int | None = None) -> Stack
             pack = pack_format.Pack(partial(storage.read, f"{folder}/{file.name}"), file.size, folder)
             new = [name for name in pack.spans if name not in seen and not name.startswith(GRAPH)]
             seen.update(new)
+            contents.other_kernels.update(filter(None, map(compiler_of, new)))
+            new = [name for name in new if not compiler_of(name)]
             others = [name for name in new if not name.startswith(WINNER_PREFIX)]
             contents.winners, contents.is_empty = contents.winners + len(new) - len(others), False
             sample = (facts_of(pack.files(name)) for name in itertools.islice(others, _ENTRIES_TRIED))

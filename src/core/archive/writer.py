@@ -16,12 +16,11 @@ from ..utils import threads
 from ..utils.signals import suppress
 from . import eviction
 from .entry_writer import EntryWriter
-from .formats.kernels import keeping_few, merging_seldom
+from .formats.kernels import MergeRule, keeping_few, merging_seldom
 from .location import ArchiveLocation
 from .reader import ArchiveReader
 
 FLUSH_EVERY_S = 60.0
-_MERGE_RULES = {Home.KERNELS: keeping_few, Home.GRAPHS: merging_seldom}
 
 _open_writers: "weakref.WeakSet[ArchiveWriter]" = weakref.WeakSet()
 
@@ -40,11 +39,14 @@ class ArchiveWriter:
         membership: Membership,
         before_flush: Callable[[], None],
     ) -> None:
-        self._location, self._read_local, self._membership = locations[Home.KERNELS], read_local, membership
+        self._location, self._read_local, self._membership = next(iter(locations.values())), read_local, membership
         self._bases, self._before_flush = bases, before_flush
+        homes: dict[tuple[ArchiveLocation, MergeRule], list[Home]] = {}
+        for home, location in locations.items():
+            homes.setdefault((location, merging_seldom if home is Home.GRAPHS else keeping_few), []).append(home)
         self._writers = {
-            home: EntryWriter(location, self._read, location.run_dir / f"packs-of-{home.value}", _MERGE_RULES[home])
-            for home, location in locations.items()
+            EntryWriter(location, self._read, location.run_dir / f"packs-of-{held[0].value}", merge_rule): held
+            for (location, merge_rule), held in homes.items()
         }
         self._left_s = self._location.settings.archive_timeout_s
         self._task = threads.every(FLUSH_EVERY_S, "archive", self._flush)
@@ -76,8 +78,8 @@ class ArchiveWriter:
             return
         self._before_flush()
         used = [*pins_of(self._location.run_dir), *self._names_from_peers()]
-        for home, writer in self._writers.items():
-            self._write(writer, [name for name in used if Home.of(name) is home and not self._is_in_a_base(name)])
+        for writer, homes in self._writers.items():
+            self._write(writer, [name for name in used if Home.of(name) in homes and not self._is_in_a_base(name)])
 
     def _is_in_a_base(self, name: str) -> bool:
         with suppress(StoreLostError):

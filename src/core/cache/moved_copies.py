@@ -27,11 +27,11 @@ MAX_IDLE_COPIES = 2  # Of other folders. A cluster may give each job a cache fol
 _LOCK_TIMEOUT_S = 10.0
 
 
-def creation_date(folder: Path) -> str:
+def creation_date(folder: Path, *, create: bool = True) -> str:
     """Text that changes if the folder is deleted and made again. Empty if the folder cannot be written."""
     marker = folder / private_name() / "created"
     with suppress(OSError):
-        if not marker.exists():
+        if create and not marker.exists():
             marker.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             os.close(os.open(marker, os.O_WRONLY | os.O_CREAT, 0o600))
         return str(marker.stat().st_mtime_ns)

@@ -21,7 +21,7 @@ from . import ir, torch_caches, user_manager
 from .pool.board import Board
 from .pool.processes import WorkerProcesses
 from .pool.queue import CompileQueue
-from .versions import CACHE_VARIABLE, stack_id
+from .versions import CACHE_VARIABLE, stack_id, triton_installed
 
 
 class CompileContext(Runtime):
@@ -34,6 +34,7 @@ class CompileContext(Runtime):
         self.queue = CompileQueue(self.peers, stats, faults)
         self.board = Board(self.queue, self.peers, faults, share_work=self.settings.share_work)
         self.workers = WorkerProcesses(self.run_dir, is_enabled=self.settings.compile_workers and self.is_rank)
+        self.has_triton = triton_installed()  # Without it, only the other compilers' kernels are shared.
         self.front_end_lock = threading.Lock()  # Front ends hold the GIL, so several at once only slow the rank down.
         self.on_close = contextlib.ExitStack()
 

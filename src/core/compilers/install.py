@@ -1,4 +1,4 @@
-"""Places the compilers' caches and installs every hook into Triton and Inductor, as far as their versions allow."""
+"""Places the compilers' caches and installs every hook into them, as far as their versions allow."""
 
 import dataclasses
 import functools
@@ -18,7 +18,7 @@ from ..utils.log import log
 from ..utils.signals import suppress
 from ..utils.text import plural
 from ..worker_env import VARIABLE, WorkerEnv
-from . import versions
+from . import children, kernels, tilelang, versions
 from .inductor import async_compile
 from .locations import INDUCTOR, TRITON, CompilerCache, archives_of, triton_cache_dir
 from .versions import CACHE_VARIABLE, INDUCTOR_VARIABLE
@@ -27,7 +27,7 @@ _UNSHARED = "kernels are not shared, and each rank has a cache folder of its own
 
 
 class CompilerHooks:
-    """Installs the hooks. If Triton is missing or unknown, caches are still placed, and `worker_env` stays `None`."""
+    """Installs the hooks. If Triton is unknown, caches are still placed, and `worker_env` stays `None`."""
 
     def __init__(self, settings: Settings, patches: Patches, faults: Faults) -> None:
         self.worker_env: WorkerEnv | None = None
@@ -44,9 +44,7 @@ class CompilerHooks:
             self._set_variable(self._patches, INDUCTOR_VARIABLE, str(inductor_dir))
             async_compile.forget_cache_folder()
             self._patches.on_undo(async_compile.forget_cache_folder)
-        if not versions.triton_installed():
-            return
-        reason = versions.why_unsupported()
+        reason = versions.why_unsupported() if versions.triton_installed() else None
         stock_dir, triton_dir = triton_cache_dir(), self._place(TRITON)
         self.stock_dir = None if stock_dir == self.read_only_folder(TRITON.name) else stock_dir
         if reason:
@@ -63,6 +61,26 @@ class CompilerHooks:
         self._set_variable(self._patches, CACHE_VARIABLE, str(rank_dir.path))
 
     def _share_kernels(self, patches: Patches, share_of_cpus: Callable[[], int], stock_dir: Path) -> None:
+        run_dir = self.run_dir = self._create_run_dir()
+        root = run_dir.path.parent.parent
+        patches.on_undo(run_dir.remove)
+        kernels.remove_entries_of_deleted_folders(root)
+        children.install(patches)
+        self._set_stock_folder(patches, run_dir.path, root)
+        if has_triton := versions.triton_installed():
+            self._variables |= async_compile.WorkerPools(patches, self._faults, share_of_cpus).variables
+        settings = dataclasses.asdict(self._settings)
+        archives = archives_of(self._settings, self.placements[TRITON.name], self.placements[INDUCTOR.name])
+        read_only = str(self.read_only_folder(TRITON.name) or "")
+        since = time.time()
+        places = (root.name, str(root), str(run_dir.path))
+        self.worker_env = WorkerEnv(settings, *places, since, self._variables, archives, read_only, str(stock_dir))
+        patches.variable(VARIABLE, str(self.worker_env))
+        tilelang.place_on_import(patches, self._settings, self._faults)
+        if has_triton:
+            self._share_tuning_and_graphs(patches)
+
+    def _share_tuning_and_graphs(self, patches: Patches) -> None:
         from .autotune import hooks as autotune_hooks
         from .inductor import autotune as inductor_autotune
         from .inductor import (
@@ -75,24 +93,9 @@ class CompilerHooks:
             select_algorithm,
         )
         from .inductor.graphs import hooks as graph_hooks
-        from .triton import children
         from .triton import hooks as triton_hooks
 
         _warn_of_earlier_kernels(triton_hooks.compiled_so_far)
-        run_dir = self.run_dir = self._create_run_dir()
-        root = run_dir.path.parent.parent
-        patches.on_undo(run_dir.remove)
-        triton_hooks.install(patches)
-        children.install(patches)
-        self._set_stock_folder(patches, run_dir.path, root)
-        self._variables |= async_compile.WorkerPools(patches, self._faults, share_of_cpus).variables
-        settings = dataclasses.asdict(self._settings)
-        archives = archives_of(self._settings, self.placements[TRITON.name], self.placements[INDUCTOR.name])
-        read_only = str(self.read_only_folder(TRITON.name) or "")
-        since = time.time()
-        places = (root.name, str(root), str(run_dir.path))
-        self.worker_env = WorkerEnv(settings, *places, since, self._variables, archives, read_only, str(stock_dir))
-        patches.variable(VARIABLE, str(self.worker_env))
         bundles.install(patches)
         inductor_autotune.install(patches)
         for hooks in (pad_mm, select_algorithm, fusion, coordinate_descent, compile_tasks, final_kernels, graph_hooks):

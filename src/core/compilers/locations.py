@@ -1,16 +1,17 @@
-"""The preferred and the fallback folders of Triton's and Inductor's caches, for both jobs and the command line."""
+"""The preferred and the fallback folders of the caches whose kernels are shared, for jobs and the command line."""
 
 import getpass
 import os
 import re
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..cache import moved_copies, placement
 from ..cache.placement import SPARE, Placement, default_archive
+from ..guards import jit_caches
 from ..settings import Settings
 from ..utils.files import read_if_possible, write_atomic
 from ..utils.parsing import OFF
@@ -75,6 +76,24 @@ def inductor_cache_dir() -> Path:
     return Path(temporary, f"torchinductor_{user}")
 
 
+def first_users_folder(folders: Sequence[str]) -> Path:
+    """Of TileLang's list, at whose front this process or its parent may have put a folder of ours."""
+    theirs = (folder for folder in folders if placement.private_name() not in Path(folder).parts)
+    return Path(os.path.abspath(next(theirs, folders[0])))
+
+
+def _tilelang_cache_dir() -> Path:
+    return first_users_folder(jit_caches.TILELANG.folders)
+
+
+def _tilelang_archive(settings: Settings) -> str:
+    """The default one. Its folder is made only once a job has compiled a kernel with TileLang."""
+    if not jit_caches.TILELANG.is_installed or (settings.cache_dir and settings.move_jit_caches):
+        return ""
+    return str(default_archive(folder)) if placement.network_type(folder := _tilelang_cache_dir()) else ""
+
+
+TILELANG = CompilerCache("TileLang", _tilelang_cache_dir, SPARE, is_private=False)
 TRITON = CompilerCache("Triton", triton_cache_dir, SPARE, is_private=True)
 INDUCTOR = CompilerCache("Inductor", inductor_cache_dir, "spare-inductor", is_private=False)
 
@@ -83,21 +102,24 @@ def archives_of(settings: Settings, triton: Placement, inductor: Placement) -> A
     """A default archive is in the folder on a network mount that a cache left, and so is deleted with that folder."""
     if settings.archive is not None:
         address = "" if settings.archive == OFF else str(settings.archive)
-        return Archives(address, address, address)
+        return Archives(address, address, address, address)
     kernels, graphs = (str(default_archive(each.wanted)) if each.is_copy else "" for each in (triton, inductor))
+    tilelang = _tilelang_archive(settings)
     if not kernels or not graphs or kernels == graphs:
-        return Archives(kernels or graphs, graphs, graphs)
+        return Archives(kernels or graphs, graphs, graphs, tilelang)
     # Version 1 kept graphs with the kernels. They are read for as long as Inductor's folder is not deleted.
     first_seen = Path(kernels).with_name("inductor-created")
     with suppress(OSError):
         if not first_seen.exists():
             write_atomic(first_seen, inductor.created.encode())
-    return Archives(kernels, graphs, kernels if read_if_possible(first_seen) == inductor.created.encode() else "")
+    old_graphs = kernels if read_if_possible(first_seen) == inductor.created.encode() else ""
+    return Archives(kernels, graphs, old_graphs, tilelang)
 
 
 def archive_addresses(settings: Settings) -> list[str]:
     """The archives that a job started here would use, if they are chosen or exist. That of kernels is first."""
     if settings.archive is not None:
         return [] if settings.archive == OFF else [str(settings.archive)]
-    defaults = dict.fromkeys(default_archive(cache.wanted(settings)) for cache in (TRITON, INDUCTOR))
+    folders = TRITON.wanted(settings), INDUCTOR.wanted(settings), _tilelang_cache_dir()
+    defaults = dict.fromkeys(map(default_archive, folders))
     return [str(path) for path in defaults if path.is_dir()]

@@ -1,5 +1,6 @@
-"""Leaves Triton's cache to torch where torch has moved it on purpose: in `fresh_cache()`, and for `precompile`.
+"""Leaves Triton's cache alone where it was moved on purpose: in `fresh_cache()`, for `precompile`, and by Helion.
 
+Helion's search compiles thousands of candidates in a temporary folder, and compiles only the winner in the usual one.
 This is recognised from the folder's name where possible, because Inductor's workers are told only the folder.
 """
 
@@ -9,12 +10,12 @@ import sys
 
 from .versions import CACHE_VARIABLE, INDUCTOR_VARIABLE
 
-_PRECOMPILE_PREFIX = "torch_precompile_triton_"
+_TEMPORARY_PREFIXES = ("torch_precompile_triton_", "helion_autotune_")
 _PRECOMPILE_MARK = ".runtime_cache_bundle"
 
 
 def has_taken_over(usual_folder: str) -> bool:
-    """Whether torch has moved Triton's cache, or the program has by setting `triton.knobs.cache.dir`."""
+    """Whether torch or Helion has moved Triton's cache, or the program has by setting `triton.knobs.cache.dir`."""
     knobs = sys.modules.get("triton.knobs")
     chosen = vars(knobs.cache).get("dir") if knobs else None
     if chosen and chosen != usual_folder:
@@ -22,7 +23,7 @@ def has_taken_over(usual_folder: str) -> bool:
     folder = os.environ.get(CACHE_VARIABLE, usual_folder)
     if os.path.exists(os.path.join(folder, _PRECOMPILE_MARK)):
         return True
-    return folder != usual_folder and (is_fresh() or os.path.basename(folder).startswith(_PRECOMPILE_PREFIX))
+    return folder != usual_folder and (is_fresh() or os.path.basename(folder).startswith(_TEMPORARY_PREFIXES))
 
 
 def is_fresh() -> bool:

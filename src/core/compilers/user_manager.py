@@ -29,7 +29,8 @@ _MAX_VALUES = 2000
 
 def chosen() -> Any:
     """The class, or `None` for Triton's own. Raises what Triton would if the variable names no class."""
-    cache = sys.modules["triton.runtime.cache"]
+    if not (cache := sys.modules.get("triton.runtime.cache")):
+        return None
     if knobs := sys.modules.get("triton.knobs"):
         manager = knobs.cache.manager_class
     elif path := os.environ.get(MANAGER_VARIABLE):

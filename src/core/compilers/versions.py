@@ -68,8 +68,8 @@ def argument_name(function: Any, key: Any) -> str:
 def stack_id() -> str:
     """Names the software stack: torch, Triton, Python's ABI and libc. Triton's own keys leave the last two out."""
     import torch
-    import triton
 
+    triton = importlib.import_module("triton").__version__ if triton_installed() else None
     parts = (sysconfig.get_config_var("SOABI"), platform.machine(), platform.libc_ver())
-    digest = hashlib.sha256(repr((*parts, str(torch.__version__), triton.__version__)).encode())
+    digest = hashlib.sha256(repr((*parts, str(torch.__version__), triton)).encode())
     return digest.hexdigest()[:16]

@@ -40,6 +40,8 @@ def check_other_caches() -> list[Finding]:
         elif reason := jit_caches.why_unusable(cache):
             moves = "" if cache.holds_downloads else ", so compile-once moves it"
             findings.append(warning("other cache", f"{where} {reason}{moves}", cure))
+        elif cache is jit_caches.TILELANG and (network := placement.network_type(cache.folder)):
+            findings.append(ok("other cache", f"{where} is on {network}, so its live cache moves to this node"))
         elif network := placement.network_type(cache.folder):
             cure = cure if cache.holds_downloads else f"{cure} COMPILE_ONCE_MOVE_JIT_CACHES=1 moves all such caches."
             findings.append(warning("other cache", f"{where} is on {network}, where builds can collide", cure))

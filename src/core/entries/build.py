@@ -29,11 +29,13 @@ class Tally:
             self.figures[key.name] = figure
             cost_s = 0.0 if is_in_graph else entry_format.cost_of(entry.files)
             event = Event(figure, key.label, key.name, cost_s=cost_s, peer=entry.peer)
-            self.stats.record_use(event, {"saved_s": cost_s, figure: int(key.row.counts_hits)})
+            hits = dict.fromkeys(key.row.counters(figure), 1) if key.row.compiler else {}
+            self.stats.record_use(event, {"saved_s": cost_s, **hits})
 
     def built(self, key: EntryKey, seconds: float, why: str, config: str) -> None:
         figure = self.figures[key.name] = key.row.counter
-        self.stats.add(figure)
+        for counter in key.row.counters(figure):
+            self.stats.add(counter)
         self.stats.record(Event(figure, key.label, key.name, seconds, why=why, config=config))
 
 
@@ -71,7 +73,7 @@ class Build:
 
     def start_clock(self) -> None:
         self._started = time.monotonic()
-        self._held.enter_context(self._tally.stats.timing(self.key.row.clock))
+        self._held.enter_context(self._tally.stats.timing(*self.key.row.counters(self.key.row.clock)))
 
     def progress(self) -> None:
         lease = self._lease

@@ -50,7 +50,8 @@ class SharedCache:
         self.since = since  # When the job started.
         self.unshared = kernels.unshared
         self.places = {home: Places(NodePlace(), archive=(archives or {}).get(home)) for home in Home}
-        self.places[Home.KERNELS].node, self.places[Home.KERNELS].read_only = kernels, read_only
+        for home in (Home.KERNELS, Home.TILELANG):
+            self.places[home].node, self.places[home].read_only = kernels, read_only
         self._peers, self._stats, self._faults, self._tally = peers, stats, faults, Tally(stats)
 
     def get_or_build(self, key: EntryKey, build: Callable[[], Files]) -> Entry:
@@ -162,6 +163,10 @@ class SharedCache:
     def on_node(self, key: EntryKey) -> Entry | None:
         """Asks no other place, and counts nothing."""
         return self._places(key).node.peek(key.name)
+
+    def count_as_cached(self, key: EntryKey) -> None:
+        """For a kernel that the compiler has in a cache of its own."""
+        self._tally.found(key, "cached", Entry.in_memory({}))
 
     def keep_for_later_jobs(self, key: EntryKey, files: Files) -> None:
         """For an entry that rank 0 may never come across."""

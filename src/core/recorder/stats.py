@@ -95,15 +95,17 @@ class Stats:
             self._counts[name] += value
 
     @contextlib.contextmanager
-    def timing(self, name: str) -> Iterator[None]:
-        """Add the block's seconds to a counter. `busy` counts the blocks that are running."""
+    def timing(self, *names: str) -> Iterator[None]:
+        """Add the block's seconds to each of these counters. `busy` counts the blocks that are running."""
         started = time.monotonic()
         self.add("busy")
         try:
             yield
         finally:
             self.add("busy", -1)
-            self.add(name, time.monotonic() - started)
+            seconds = time.monotonic() - started
+            for name in names:
+                self.add(name, seconds)
 
     def counts(self) -> dict[str, float]:
         with self._lock:

@@ -18,7 +18,7 @@ from typing import Any
 
 from ..errors import CompileOnceError
 from ..recorder.stats import Event
-from ..report import COUNTS, START_PARTS, WALL_TIMES, Figures, JobInfo, Report
+from ..report import COMPILER_PARTS, COUNTS, START_PARTS, WALL_TIMES, Figures, JobInfo, Report
 from ..utils.files import write_users_file
 from ..utils.log import describe
 from ..utils.signals import suppress
@@ -81,6 +81,8 @@ class SavedReport:
         figures = {int(rank): Figures.from_dict(each["figures"]) for rank, each in fields["ranks"].items()}
         events = {int(rank): [Event(**event) for event in each.pop("events")] for rank, each in fields["ranks"].items()}
         numbers = [getattr(each, name) for each in figures.values() for name in (*COUNTS, *WALL_TIMES)]
+        for compiler in (compiler for each in figures.values() for compiler in each.compilers):
+            numbers += [getattr(compiler, name) for name in COMPILER_PARTS]
         for start in (start for each in figures.values() for start in each.starts):
             numbers += [start.wall_s, *(getattr(start, name) for name in START_PARTS)]
         for event in (event for of_rank in events.values() for event in of_rank):

@@ -10,9 +10,9 @@ from ..autotune import results
 from ..autotune.dispatch_modes import hiding_dispatch_modes
 from ..autotune.results import AutotuneResult, Tuning
 from ..context import CompileContext
+from ..watchdog import Watchdog
 from . import compile_tasks
 from .graphs import demand
-from .watchdog import Watchdog
 
 
 class _ThreadState(threading.local):

@@ -20,7 +20,7 @@ from ...entries import Build, Entry, EntryKey, EntryKind
 from ...patches import restore_variable
 from ...utils.files import write_atomic
 from ...utils.log import printable
-from .. import ir, user_manager
+from .. import ir, user_manager, verify
 from ..context import CompileContext, current_context, sharing_context
 from ..versions import CACHE_VARIABLE
 from . import group_file, kernel_key, miss_reasons, verification
@@ -96,7 +96,7 @@ class SharedCacheManager(CacheManager):  # type: ignore[misc]
             self._build.abandon(RuntimeError("its IR comes from a file, so each rank compiles it"))
             self._build = None
         if self._to_verify and not has_ir_override:
-            verification.compare_or_publish(self._context, self._to_verify, files)
+            verify.compare_or_publish(self._context, self._to_verify, files, verification.to_compare)
             paths = _write_group(FileCacheManager(self.key), files, filename)
         else:
             paths = self._group_of(self._finish(files, filename), filename)

@@ -10,23 +10,12 @@ from typing import Any
 from ... import patch_table
 from ...patches import Patches
 from .. import ir
-from ..context import current_context, sharing_context
+from ..context import sharing_context
 from ..error_notes import hooks as error_hooks
 from . import cache_manager, candidate_stages, compile_state, kernel_key
 
-_installed: Patches | None = None  # A forked worker inherits the rank's hooks, so only a spawned one installs any.
-
-
-def install_in_worker() -> None:
-    if not (_installed and _installed.live) and (context := current_context()) and context.worker_hooks:
-        with context.install_lock, context.faults.guard("joining the parent's job", "this process compiles for itself"):
-            if _installed is not context.worker_hooks:
-                install(context.worker_hooks)
-
 
 def install(patches: Patches) -> None:
-    global _installed
-    _installed = patches
     patches.apply(patch_table.KERNEL_COMPILE, compile_state.around_compile)
     patches.apply(patch_table.LAUNCHER_BUILD, compile_state.around_launcher_build)
     patches.apply(patch_table.KERNEL_NAME, kernel_key.source_hash)

@@ -22,10 +22,10 @@ from ....recorder.stats import Event
 from ....utils.log import log, printable
 from ... import verify
 from ...context import CompileContext
+from ...watchdog import Watchdog
 from .. import compile_tasks
 from ..pending_work import is_gpu_idle
 from ..sources import identity_of
-from ..watchdog import Watchdog
 from . import backward, best_configs, cache, comparison, demand, donated_buffers, folder, miss_reasons, naming
 from .cache import Found
 from .folder import GraphFile

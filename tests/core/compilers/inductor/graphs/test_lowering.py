@@ -270,7 +270,7 @@ def test_a_long_lowering_keeps_its_claim_and_one_that_blocks_in_a_collective_giv
             dist.group.WORLD.barrier().wait()  # Not through c10d's functions, which are seen at once.
 
     def work(rank):
-        from compile_once.core.compilers.inductor import watchdog
+        from compile_once.core.compilers import watchdog
 
         rank.round = "long"
         check_output()
@@ -293,7 +293,7 @@ def test_a_rank_whose_gpu_waits_for_a_peer_claims_no_graph(cluster):
             rank.gpu.synchronize()
 
     def work(rank):
-        from compile_once.core.compilers.inductor import watchdog
+        from compile_once.core.compilers import watchdog
 
         watchdog.BLOCKED_S = 1000  # It cannot run while a call that holds the GIL loads a kernel.
         if rank.index == 1:

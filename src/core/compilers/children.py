@@ -1,4 +1,4 @@
-"""Has Inductor's workers and multiprocessing's spawned processes install the hooks. A forked process inherits them.
+"""Installs the hooks that a rank and its children all need: Inductor's workers, and multiprocessing's processes.
 
 Nothing in the environment tells Triton of the library, so any other child runs as on stock, with or without it.
 """
@@ -10,8 +10,8 @@ from typing import Any
 
 import wrapt
 
-from ... import patch_table
-from ...patches import Patches
+from .. import patch_table
+from ..patches import Patches
 
 _ENTRY = "compile_once"
 _IN_SPAWNED_PROCESS = f"""
@@ -23,6 +23,8 @@ else:
     join_parent()
 """
 
+_installed: Patches | None = None  # A forked worker inherits the rank's hooks, so only a spawned one installs any.
+
 
 class _JoinsWhenUnpickled:
     """Its pickle names nothing of ours, since `multiprocessing.set_executable` may choose a Python without us."""
@@ -32,13 +34,16 @@ class _JoinsWhenUnpickled:
 
 
 def install(patches: Patches) -> None:
+    """For a rank."""
+    _hook_compilers(patches)
     patches.apply(patch_table.WORKER_JOB, _submit)
     patches.apply(patch_table.TIMING_JOB, _put)
     patches.with_targets(patch_table.SPAWNED_PROCESS, lambda *_: _add_to_new_processes(patches))
 
 
 def join_parent() -> None:
-    wrapt.register_post_import_hook(_install_hooks, "triton")
+    for compiler in ("triton", "tilelang", "cutlass"):
+        wrapt.register_post_import_hook(_install_hooks, compiler)
 
 
 def _add_to_new_processes(patches: Patches) -> None:
@@ -61,7 +66,23 @@ def _run_job(job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return job(*args, **kwargs)
 
 
-def _install_hooks(_triton: object = None) -> None:
-    from . import hooks  # It imports torch and Triton, which a spawned process may never need.
+def _install_hooks(_compiler: object = None) -> None:
+    from .context import current_context  # It imports torch, which a spawned process may never need.
 
-    hooks.install_in_worker()
+    if not (_installed and _installed.live) and (context := current_context()) and context.worker_hooks:
+        with context.install_lock, context.faults.guard("joining the parent's job", "this process compiles for itself"):
+            if _installed is not context.worker_hooks:
+                _hook_compilers(context.worker_hooks)
+
+
+def _hook_compilers(patches: Patches) -> None:
+    from . import cute, tilelang, versions
+
+    global _installed
+    _installed = patches
+    cute.install(patches)
+    tilelang.install(patches)
+    if versions.triton_installed():
+        from .triton import hooks
+
+        hooks.install(patches)

@@ -1,4 +1,4 @@
-"""Renews a claim for as long as Inductor makes progress under it, which Inductor does not report.
+"""Renews a claim for as long as a compiler makes progress under it, which only Triton reports.
 
 Progress is that the thread has moved on in its Python code, or that a kernel has been compiled or received. No hook
 can tell the first: a slow pass and a blocked collective both call none, and a wait for the GPU keeps the CPU busy too.
@@ -8,9 +8,9 @@ import threading
 import time
 from collections.abc import Callable
 
-from ...entries import Build
-from ...utils import stacks, threads
-from ..context import CompileContext
+from ..entries import Build
+from ..utils import stacks, threads
+from .context import CompileContext
 
 BLOCKED_S = 5.0
 _TICK_S = 0.25

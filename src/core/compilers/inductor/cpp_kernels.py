@@ -1,0 +1,155 @@
+"""Shares the libraries that Inductor builds from its C++ kernels.
+
+One is built in a temporary folder, with none of Inductor's locks held, so a frozen builder blocks no neighbour. It is
+then written to Inductor's folder, where Inductor finds it and builds nothing.
+"""
+
+import contextlib
+import copy
+import functools
+import os
+import re
+import shlex
+import sys
+import sysconfig
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from ... import patch_table
+from ...entries import EntryKey, EntryKind, Files
+from ...patches import Patches
+from ...utils.signals import suppress
+from .. import host, kernels, verify
+from ..context import CompileContext, sharing_context
+from .cache_dir import codecache
+
+_FILE = "kernel.so"
+_QUOTED_INCLUDE = re.compile(r'#\s*include\s*"([^"]*)"')
+_NOT_PLAIN_FLAGS = ("-include", "-isystem", "-iquote", "@", "-save-temps", "-fdump", "-fopt-info", "-fprofile", "--cov")
+_SOURCE_PATH = re.compile(rb"/[^\0]+\.(?:cpp|h)\0")
+
+_header_lock = threading.Lock()
+
+
+class _DeferredHeader(str):
+    """Stands for a precompiled header, which takes longer than most kernels. It is empty, so Inductor uses none."""
+
+    build: Callable[[], str]
+
+
+def install(patches: Patches) -> None:
+    """Call this after `CodeCacheHooks`, whose hook holds a lock."""
+    patches.apply(patch_table.CPP_BUILD, functools.partial(_build, set()))
+    patches.apply(patch_table.CPP_HEADER, _defer_header)
+
+
+def _defer_header(original: Callable[..., str], /, *args: Any, **kwargs: Any) -> str:
+    if kwargs.get("aot_mode") or not sharing_context():
+        return original(*args, **kwargs)
+    header = _DeferredHeader()
+    header.build = functools.partial(original, *args, **kwargs)
+    return header
+
+
+def _build(seen: set[str], original: Callable[..., None], lock_path: str, builders: Any) -> None:
+    """Inductor calls this on a thread of its pool, and again as it loads the library."""
+    steps = list(builders) if isinstance(builders, list | tuple) else [builders]
+    target = steps[-1].get_target_file_path()
+    if target.endswith(".so") and target not in seen and (context := sharing_context()):
+        seen.add(target)
+        # After an error Inductor compiles as always, so that the error is its own, with its own paths.
+        with kernels.guard(context, EntryKind.CPP), suppress(sys.modules["torch._inductor.exc"].CppCompileError):
+            _provide(context, lock_path, steps)
+    if not os.path.exists(target):
+        steps = _with_headers(steps)
+    original(lock_path, steps if isinstance(builders, list | tuple) else steps[0])
+
+
+def _provide(context: CompileContext, lock_path: str, steps: Sequence[Any]) -> None:
+    target, is_verified = steps[-1].get_target_file_path(), context.settings.verify
+    if not (key := _entry_key(steps)):
+        return
+    kernels.note_folder(context.root, EntryKind.CPP, Path(codecache().cache_dir()))
+    if os.path.exists(target) and not is_verified and not context.cache.on_node(key):
+        context.cache.count_as_cached(key)  # Inductor's name for it leaves the compiler out, so it is not passed on.
+        return
+    with contextlib.ExitStack() as scope:
+        kernel = kernels.SharedKernel(context, key, scope, _to_compare)
+        if entry := kernel.find():
+            library = entry.files[_FILE]
+        else:
+            library = _build_apart(_with_headers(steps))
+            kernel.publish(lambda: {_FILE: library})
+    with filelock.FileLock(lock_path, timeout=codecache().LOCK_TIMEOUT):
+        if is_verified or not os.path.exists(target):
+            codecache().write_atomic(target, library)
+
+
+def _entry_key(steps: Sequence[Any]) -> EntryKey | None:
+    """Leaves out where Inductor's folder is. `None` if the build reads or writes files that the name does not cover."""
+    folder = codecache().cache_dir() + os.sep
+    commands = [shlex.split(step.get_command_line()) for step in steps]
+    paths = list(dict.fromkeys(word for command in commands for word in command if word.startswith(folder)))
+    sources = [Path(path).read_text() for path in paths if path.endswith(".cpp")]
+    if not sources or not all(_is_plain(word, folder) for command in commands for word in command[1:]):
+        return None
+    # Up to torch 2.7 a kernel includes a header from that folder, named by its content.
+    if not all(path.startswith(folder) for source in sources for path in _QUOTED_INCLUDE.findall(source)):
+        return None
+    sources = [_QUOTED_INCLUDE.sub(lambda found: found[0].replace(folder, ""), source) for source in sources]
+    numbered = [[paths.index(word) if word in paths else word for word in command] for command in commands]
+    name = Path(steps[-1].get_target_file_path()).name[:8]
+    return kernels.entry_key(EntryKind.CPP, name, sources, numbered, host.identity(steps[-1]._compiler))
+
+
+def _is_plain(word: str, folder: str) -> bool:
+    if word.startswith(_NOT_PLAIN_FLAGS) or (word.endswith((".a", ".o", ".cpp")) and not word.startswith(folder)):
+        return False
+    return not word.startswith("-I") or os.path.normpath(word[2:]).startswith(_installed_headers())
+
+
+@functools.cache
+def _installed_headers() -> tuple[str, ...]:
+    """The folders of torch, Python, the system and the GPU's toolkit."""
+    toolkits = (os.environ.get(name) for name in ("CUDA_HOME", "CUDA_PATH", "ROCM_HOME"))
+    python = sysconfig.get_path("include"), sysconfig.get_path("include", scheme="posix_prefix")
+    folders = *sys.modules["torch"].__path__, *python, "/usr/include", "/usr/local/cuda", *toolkits
+    return tuple(map(os.path.normpath, filter(None, folders)))
+
+
+def _with_headers(steps: Sequence[Any]) -> list[Any]:
+    """Copies of the steps that use their precompiled headers, which are built now."""
+    copies = list(map(copy.copy, steps))
+    for step in copies:
+        header = getattr(getattr(step, "_build_option", None), "precompiled_header", None)
+        if isinstance(header, _DeferredHeader):
+            with _header_lock:
+                step._include_dirs_args = f"-include {header.build()} {step._include_dirs_args}"
+    return copies
+
+
+def _build_apart(steps: Sequence[Any]) -> bytes:
+    """Changes the steps. Their folder is beside the target, since `TMPDIR` may be small."""
+    targets = [step.get_target_file_path() for step in steps]
+    with tempfile.TemporaryDirectory(prefix=".build-", dir=os.path.dirname(targets[-1])) as folder:
+        for step in steps:
+            step._output_dir = folder
+            for name, text in vars(step).items():
+                for target in targets if isinstance(text, str) else ():
+                    vars(step)[name] = text = text.replace(target, os.path.join(folder, os.path.basename(target)))
+            step.build()
+        return Path(steps[-1].get_target_file_path()).read_bytes()
+
+
+def _to_compare(own: Files, received: Files) -> tuple[verify.Parts, verify.Parts]:
+    """An assertion holds the path of its source, and a longer one moves every address."""
+    lengths = [list(map(len, _SOURCE_PATH.findall(files[_FILE]))) for files in (own, received)]
+    if lengths[0] != lengths[1]:
+        return {}, {}
+    ours, theirs = (list(verify.instructions(files[_FILE])) for files in (own, received))
+    return {"machine code": ours}, {"machine code": theirs}
