@@ -244,9 +244,10 @@ def _main(work, rank, variables, stand_in):
         logging.getLogger("compile_once").addHandler(handler)
     logging.getLogger("compile_once").propagate = False
     try:
-        from . import inductor
+        if sys.modules.get("triton", True):
+            from . import inductor
 
-        compile_log.install(rank.index, in_worker=inductor.in_worker if stand_in else None)
+            compile_log.install(rank.index, in_worker=inductor.in_worker if stand_in else None)
         if stand_in:
             from .driver import Gpu
 

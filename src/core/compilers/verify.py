@@ -15,7 +15,7 @@ _SHOWN_LINES = 3
 _SHOWN_COLUMNS = 160
 _ELF_TABLE = struct.Struct("<40xQ10xHH")  # Where the table of sections is, and its rows' size and number.
 _ELF_SECTION = struct.Struct("<8xQ8xQQ")  # Flags, offset and size.
-_HOLDS_CODE = 0x4
+IS_LOADED, _HOLDS_CODE = 0x2, 0x4  # Flags of a section.
 _INSTRUCTION_BYTES = 16
 
 
@@ -59,10 +59,14 @@ def _first_differences(own: Sequence[str], received: Sequence[str]) -> list[str]
 
 def instructions(binary: bytes) -> Iterator[str]:
     """The code in an ELF file. Its other sections hold the path of the kernel's source."""
+    for code in sections(binary, _HOLDS_CODE):
+        for at in range(0, len(code), _INSTRUCTION_BYTES):
+            yield f"{at:#06x}: {code[at : at + _INSTRUCTION_BYTES].hex()}"
+
+
+def sections(binary: bytes, flag: int) -> Iterator[bytes]:
     table, row_size, rows = _ELF_TABLE.unpack_from(binary)
     for row in range(rows):
         flags, offset, size = _ELF_SECTION.unpack_from(binary, table + row * row_size)
-        if flags & _HOLDS_CODE:
-            code = binary[offset : offset + size]
-            for at in range(0, size, _INSTRUCTION_BYTES):
-                yield f"{at:#06x}: {code[at : at + _INSTRUCTION_BYTES].hex()}"
+        if flags & flag:
+            yield binary[offset : offset + size]

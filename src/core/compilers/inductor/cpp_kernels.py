@@ -148,7 +148,8 @@ def _build_apart(steps: Sequence[Any]) -> bytes:
 
 def _to_compare(own: Files, received: Files) -> tuple[verify.Parts, verify.Parts]:
     """An assertion holds the path of its source, and a longer one moves every address."""
-    lengths = [list(map(len, _SOURCE_PATH.findall(files[_FILE]))) for files in (own, received)]
+    loaded = (b"\0".join(verify.sections(files[_FILE], verify.IS_LOADED)) for files in (own, received))
+    lengths = [list(map(len, _SOURCE_PATH.findall(each))) for each in loaded]
     if lengths[0] != lengths[1]:
         return {}, {}
     ours, theirs = (list(verify.instructions(files[_FILE])) for files in (own, received))
