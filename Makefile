@@ -45,7 +45,7 @@ test-launchers: $(VENVS)/launchers/.ready
 	$(<D)/bin/python $(PYTEST) -m launchers tests/end_to_end/test_launchers.py tests/end_to_end/test_auto.py
 
 test-kernels: $(VENVS)/kernels/.ready
-	$(<D)/bin/python $(PYTEST) -m kernels tests/other_compilers
+	$(<D)/bin/python $(PYTEST) -m kernels tests/other_compilers tests/end_to_end/test_fallbacks.py
 
 GPU_TESTS = tests/end_to_end/test_gpu.py tests/end_to_end/test_gpu_autotune.py tests/end_to_end/test_gpu_devices.py \
 	tests/end_to_end/test_cold_start.py tests/end_to_end/test_graphs.py tests/callbacks/test_transformers.py

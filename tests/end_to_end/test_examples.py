@@ -43,7 +43,7 @@ def test_the_raw_loop_runs_with_no_process_group(cluster):
 def test_the_raw_loop_runs_with_no_triton(cluster):
     hidden = "import runpy, sys; sys.modules['triton'] = None; runpy.run_module('raw_ddp', run_name='__main__')"
     output = run(cluster, PYTHON, "-c", hidden, env={"PYTHONPATH": str(EXAMPLES)})
-    assert "guarding forks only" in output and "eval loss" in output
+    assert "with no usable Triton, sharing other" in output and "eval loss" in output
 
 
 @pytest.mark.any_stack

@@ -39,9 +39,9 @@ FIRST_CHOICE = {
     "*/error_notes/*": "kernel_error",
     "*/job.py:barrier#1": "kernel_error",
     "*:current_context#*": "forked_worker",
-    "*:install_in_worker#*": "spawned_worker",
+    "*:_install_hooks#*": "spawned_worker",
     "*_user_cache#*": "cache_manager",
-    "*/verification.py:*": "verifying",
+    "*/verify.py:*": "verifying",
     "*/membership.py:claims#*": "lost_store",
     "*:_aborting#*": "interrupted_choice",
     "*/fallback/*": "choice",
@@ -53,6 +53,10 @@ FIRST_CHOICE = {
     "*:_end_start_delay#*": "early_pool",
     "*:move_away#*": "full_disk",
     "*:_build_library#*": "cpp_library",
+    "*kernels.py:publish#*": "cpp_library",
+    "*/cpp_kernels.py:*": "cpp_library",
+    "*/tilelang.py:*": "tilelang_kernel",
+    "*/cute.py:*": "cute_kernel",
     "*:_load_binary#*": "load_beside_a_compile",
     "*/pad_mm.py:*": "padding",
     "*/inductor/autotune.py:*": "templates",
@@ -79,7 +83,9 @@ def first_choice(guard):
 
 
 def case(guard):
-    return pytest.param(guard, id=guard.name, marks=first_choice(guard).needs or pytest.mark.any_stack)
+    scenario = first_choice(guard)
+    marks = pytest.mark.kernels if scenario.preload == "rig.preload_kernels" else scenario.needs
+    return pytest.param(guard, id=guard.name, marks=marks or pytest.mark.any_stack)
 
 
 @pytest.fixture

@@ -86,3 +86,21 @@ def test_an_unknown_version_is_left_as_it_is_with_one_line(jobs):
     outcome = jobs.run(ranks=2, nodes=2, before=before)
     (warning,) = outcome.warnings
     assert outcome.builds == [0, 1] and "cutlass 4.10.0 is left as it is" in warning and "4.6 to 4.9" in warning
+
+
+def test_the_caches_of_its_users_are_where_they_are_looked_for(jobs):
+    def work(rank):
+        from cutlass.base_dsl.cache_helpers import get_default_generated_ir_path
+        from flash_attn.cute import cache_utils
+        from quack.cache import jit
+
+        from compile_once.core.guards import jit_caches
+
+        theirs = [Path(get_default_generated_ir_path()), cache_utils.get_cache_path(), jit.get_cache_path()]
+        ours = {cache.name: cache.folder for cache in jit_caches.installed()}
+        assert theirs == [ours[name] for name in ("CuTe DSL", "FlashAttention-4", "QuACK")]
+        return theirs
+
+    jobs.run(work)
+    moved = jobs.run(work, cache_dir=jobs.folder / "root", move_jit_caches=True).results[0]
+    assert all(folder.is_relative_to(jobs.folder / "root") for folder in moved)

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import psutil
 import pytest
-import torch
 
 from rig.namespaces import mounted
 from rig.other_compilers import TILELANG
@@ -21,14 +20,7 @@ def compiler():
 
 
 def on_cpu(rank, factor=3):
-    """The one kind of kernel that can be launched here, and the quickest to build."""
-    import tilelang
-
-    from rig import tilelang_kernels
-
-    x, y = torch.arange(8.0), torch.zeros(8)
-    tilelang.compile(tilelang_kernels.scale_on_cpu(factor), target="c", execution_backend="cython")(x, y)
-    return y.tolist()
+    return TILELANG.run_on_cpu(factor)
 
 
 TRIPLED = [3.0 * each for each in range(8)]
@@ -84,8 +76,6 @@ def test_a_kernel_that_its_key_does_not_describe_or_that_is_being_debugged_is_le
     def work(rank):
         import tilelang
 
-        from rig import tilelang_kernels
-
         (own := rank.cache / "own").mkdir()
         os.chdir(own)
         options = {
@@ -94,7 +84,7 @@ def test_a_kernel_that_its_key_does_not_describe_or_that_is_being_debugged_is_le
         }.get(kind, {})
         if kind == "callback":
             tilelang.engine.register_cuda_postproc(lambda code, target: code)
-        tilelang.compile(tilelang_kernels.scale_on_cpu(2), target="c", execution_backend="cython", **options)
+        TILELANG.run_on_cpu(**options)
         return Path("dumps").exists()
 
     outcome = jobs.run(work, ranks=2, nodes=2)

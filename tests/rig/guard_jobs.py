@@ -24,7 +24,7 @@ from compile_once.core.compilers.context import current_context
 from compile_once.core.job import live_activation
 from compile_once.core.warmup.passes import WarmUp
 
-from . import busy, graph_jobs, guards, inductor, kernels
+from . import busy, graph_jobs, guards, inductor, kernels, other_compilers
 from .driver import Gpu
 from .namespaces import needs_mounts, private_mounts, tmpfs
 from .ranks import wait_until
@@ -372,3 +372,19 @@ def load_beside_a_compile(rank, job):
     loaded = object.__new__(StaticTritonCompileResult).make_launcher()
     rank.signal("loaded")
     return loaded
+
+
+def with_other_compilers(work):
+    has_them = pytest.mark.skipif(not find_spec("tilelang"), reason="needs TileLang and CuTe DSL")
+    env = other_compilers.FOR_HOPPER | {"TILELANG_CACHE_DIR": "tilelang"}
+    return scenario(ranks=1, preload="rig.preload_kernels", needs=(has_them,), env=env)(work)
+
+
+@with_other_compilers
+def tilelang_kernel(rank, job):
+    return other_compilers.TILELANG.run_on_cpu()
+
+
+@with_other_compilers
+def cute_kernel(rank, job):
+    return other_compilers.CUTE.build()

@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import torch
 
 import compile_once
 from compile_once.core.compilers import verify
@@ -73,6 +74,16 @@ class TileLang:
 
         function = tilelang_kernels.scale(factor, "#error this kernel is broken" if is_broken else prelude)
         return self.code_of(tilelang.compile(function, **options))
+
+    def run_on_cpu(self, factor=3, **options):
+        """The one kind of kernel that can be launched here, and the quickest to build."""
+        import tilelang
+
+        from . import tilelang_kernels
+
+        x, y = torch.arange(8.0), torch.zeros(8)
+        tilelang.compile(tilelang_kernels.scale_on_cpu(factor), target="c", execution_backend="cython", **options)(x, y)
+        return y.tolist()
 
     def code_of(self, kernel):
         """What the rank has loaded, without the names of nvcc's temporary files."""

@@ -16,6 +16,7 @@ from ..utils.files import digest_of
 from . import kernels, verify
 from .context import sharing_context
 
+_GUARD = ("sharing a kernel of CuTe DSL", "this rank compiles it")
 _FILE = "module.mlirbc"
 # With these the passes print, or write or read files that the name does not cover.
 _NEEDS_THE_PASSES = re.compile(r"/|dump|print|path|link-libraries|diagnostic|remark|timing|verbose|[ '\"=,]-v\b")
@@ -31,7 +32,7 @@ def install(patches: Patches) -> None:
 def _run_passes(original: Callable[..., Any], compiler: Any, module: Any, pipeline: str, *args: Any, **kw: Any) -> Any:
     key = None
     if context := sharing_context():
-        with kernels.guard(context, EntryKind.CUTE):
+        with context.faults.guard(*_GUARD):
             key = _entry_key(module, pipeline, args, kw) if _is_plain(compiler, pipeline, kw) else None
     if not (context and key):
         return original(compiler, module, pipeline, *args, **kw)
@@ -41,7 +42,7 @@ def _run_passes(original: Callable[..., Any], compiler: Any, module: Any, pipeli
     with contextlib.ExitStack() as scope:
         scope.callback(setattr, compiler, "_post_compile_hook", hook)
         kernel, lowered = kernels.SharedKernel(context, key, scope, _to_compare), None
-        with kernel.guard():
+        with context.faults.guard(*_GUARD):
             if entry := kernel.find():
                 lowered = _ir().Module.parse(entry.files[_FILE])
         if lowered is None:

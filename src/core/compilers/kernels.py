@@ -33,9 +33,6 @@ class SharedKernel:
         self._build: Build | None = None
         scope.enter_context(context.stats.span("compiling_s"))
 
-    def guard(self, fallback: str = "this rank compiles it") -> contextlib.AbstractContextManager[None]:
-        return guard(self.context, self.key.kind, fallback)
-
     def find(self) -> Entry | None:
         if self.context.settings.verify:
             return None
@@ -51,17 +48,11 @@ class SharedKernel:
         return None
 
     def publish(self, read_files: Callable[[], Files]) -> None:
-        with self.guard("other ranks compile it themselves"):
+        with self.context.faults.guard(f"publishing {self.key.label}", "other ranks compile it themselves"):
             if self._build:
                 self._build.publish(read_files())
             elif self.context.settings.verify:
                 verify.compare_or_publish(self.context, self.key, read_files(), self._to_compare)
-
-
-def guard(
-    context: CompileContext, kind: EntryKind, fallback: str = "this rank compiles it"
-) -> contextlib.AbstractContextManager[None]:
-    return context.faults.guard(f"sharing a kernel of {kind.value.compiler}", fallback)
 
 
 def note_folder(cache_root: Path, kind: EntryKind, folder: Path) -> None:

@@ -31,6 +31,7 @@ from . import host, kernels, verify
 from .context import CompileContext, sharing_context
 from .locations import TILELANG, first_users_folder
 
+_GUARD = ("sharing a kernel of TileLang", "this rank compiles it")
 _BACKENDS = ("tvm_ffi", "cython", "nvrtc")  # The others write to an entry after it is saved, or save none.
 _CPU_TARGETS = ("c", "llvm")
 _DEBUG_OPTION = re.compile(r"dump|verbose|debug|print|visual|profile")
@@ -103,7 +104,7 @@ def _load(original: Callable[..., Any], cache: Any, key: str, /, *request: Any) 
     """
     call, entry_key = _thread.call, None
     if call and (context := sharing_context()):
-        with kernels.guard(context, EntryKind.TILELANG):
+        with context.faults.guard(*_GUARD):
             entry_key = _entry_key(key, *request)
             kernels.note_folder(context.root, EntryKind.TILELANG, first_users_folder(_env().get_cache_read_dirs()))
     if not (call and context and entry_key):
@@ -117,7 +118,7 @@ def _load(original: Callable[..., Any], cache: Any, key: str, /, *request: Any) 
                 return found
         except ValueError as error:
             _drop_if_damaged(context, cache, key, error)
-    with kernel.guard():
+    with context.faults.guard(*_GUARD):
         if entry := kernel.find():
             found = cache._load_kernel_from_path(str(entry.folder), *request)
             cache._tag_kernel_cache_entry(found, key, str(entry.folder))

@@ -52,6 +52,8 @@ def as_if_triton_were_imported_now():
 
 
 def with_every_compiler():
+    """Those whose caches are in `TMPDIR` have them in the home folder too."""
+    os.environ["TMPDIR"] = os.environ["HOME"]
     torch.version.cuda = torch.version.hip = "1.0"
     for name in {cache.needs for cache in jit_caches.CACHES} - {"torch", "cuda", "hip"}:
         sys.modules[name] = ModuleType(name)
@@ -288,7 +290,7 @@ def test_a_variable_that_is_not_one_absolute_path_is_left_alone(cluster):
             found[value] = len(moved(move_jit_caches=True))
         return list(found.values())
 
-    assert cluster.run(scenario)[0] == [0] * 7 + [len(MOVABLE)]
+    assert cluster.run(scenario)[0] == [1] + [0] * 6 + [len(MOVABLE)]  # TileLang's variable is a list.
 
 
 @any_stack
@@ -300,15 +302,32 @@ def test_caches_leave_a_network_mount_only_when_asked_and_downloads_never(cluste
         tempfile.TemporaryFile = lambda dir, probe=tempfile.TemporaryFile, **options: (
             pytest.fail("wrote to the mount") if dir.is_relative_to(home) else probe(dir=dir, **options)
         )
-        return moved(), moved(move_jit_caches=True), moved(move_jit_caches=True, cache_dir=rank.cache)
+        return moved(), moved(move_jit_caches=True)
 
     outcome = cluster.run(scenario)
-    unasked, asked, with_cache_dir = outcome[0]
+    unasked, asked = outcome[0]
     assert not unasked and not outcome.warnings
     assert list(asked) == [cache.name for cache in MOVABLE]
     assert len({found.folder for found in asked.values()}) == len(MOVABLE)
     assert all(found.folder.is_dir() and torch.__version__ in str(found.folder) for found in asked.values())
-    assert all(found.folder.is_relative_to(cluster.folder / "node0") for found in with_cache_dir.values())
+
+
+@any_stack
+def test_with_cache_dir_and_move_jit_caches_every_cache_is_under_one_root_and_downloads_stay(cluster):
+    def scenario(rank):
+        (home := at_home(rank)).mkdir()
+        with_every_compiler()
+        sys.modules["tilelang"].__version__ = "0.1.16"
+        os.environ["TILELANG_CACHE_DIR"] = f"{home}/own:{home}/team"
+        with compile_once.activate(cache_dir=rank.cache, move_jit_caches=True):
+            folders = [cache.folder for cache in jit_caches.CACHES]
+            folders += [Path(os.environ[name]) for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")]
+            assert all(folder.is_relative_to(rank.cache) for folder in folders)
+            assert os.environ["TILELANG_CACHE_DIR"].endswith(f":{home}/own:{home}/team")
+            assert os.environ["FLASHINFER_CUBIN_DIR"] == f"{home}/.cache/flashinfer/cubins"
+        assert "FLASHINFER_CUBIN_DIR" not in os.environ and not any(home.iterdir())
+
+    cluster.run(scenario)
 
 
 @any_stack

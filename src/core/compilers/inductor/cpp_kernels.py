@@ -28,6 +28,7 @@ from .. import host, kernels, verify
 from ..context import CompileContext, sharing_context
 from .cache_dir import codecache
 
+_GUARD = ("sharing a C++ kernel", "Inductor builds it")
 _FILE = "kernel.so"
 _QUOTED_INCLUDE = re.compile(r'#\s*include\s*"([^"]*)"')
 _NOT_PLAIN_FLAGS = ("-include", "-isystem", "-iquote", "@", "-save-temps", "-fdump", "-fopt-info", "-fprofile", "--cov")
@@ -63,7 +64,7 @@ def _build(seen: set[str], original: Callable[..., None], lock_path: str, builde
     if target.endswith(".so") and target not in seen and (context := sharing_context()):
         seen.add(target)
         # After an error Inductor compiles as always, so that the error is its own, with its own paths.
-        with kernels.guard(context, EntryKind.CPP), suppress(sys.modules["torch._inductor.exc"].CppCompileError):
+        with context.faults.guard(*_GUARD), suppress(sys.modules["torch._inductor.exc"].CppCompileError):
             _provide(context, lock_path, steps)
     if not os.path.exists(target):
         steps = _with_headers(steps)
