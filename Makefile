@@ -26,13 +26,14 @@ test: $(VENVS)/current/.ready
 test-slow: $(VENVS)/current/.ready $(VENVS)/servers
 	$(<D)/bin/python $(PYTEST) -m "$(ON_CPU) and slow"
 
-test-all: test test-slow test-composer test-legacy
+test-all: test test-slow test-composer test-legacy test-kernels
 
 # The stack between the newest and the oldest runs what only it can, and the tests that run on every version.
 test-composer: TESTS = tests/callbacks/test_composer.py tests/callbacks/test_transformers.py \
 	tests/core/guards/test_streaming.py tests/core/test_old_pickles.py tests/end_to_end/test_docs.py \
 	tests/end_to_end/test_examples.py tests/end_to_end/test_fallbacks.py tests/end_to_end/test_twins.py \
 	tests/core/archive/test_forks.py tests/core/compilers/inductor/graphs tests/core/compilers/inductor/test_codecache.py \
+	tests/other_compilers/test_cpp.py \
 	$(shell PYTHONPATH=tests $(PYTHON) -c 'from versions.core import TESTS; print(*TESTS)')
 
 test-composer test-legacy: test-%: $(VENVS)/%/.ready

@@ -62,7 +62,7 @@ class _ComposerAdapter(Adapter):
 
 
 class CompileOnce(_ComposerAdapter, Algorithm):  # type: ignore[misc]
-    """Compiles each Triton kernel once per job. The keywords are the fields of `compile_once.Settings`.
+    """Compiles each kernel once per job. The keywords are the fields of `compile_once.Settings`.
 
     Construct it before the model: the constructor already places the caches and guards the workers. It changes
     no result, so a checkpoint resumes with or without it.

@@ -25,7 +25,7 @@ _WARM_UP_STRATEGIES = {"SingleDeviceStrategy", "DDPStrategy", "FSDPStrategy", "M
 
 
 class CompileOnce(Adapter, _Callback):
-    """Compiles each Triton kernel once per job. The keywords are the fields of `compile_once.Settings`.
+    """Compiles each kernel once per job. The keywords are the fields of `compile_once.Settings`.
 
     Construct it before the model: the constructor already places the caches and guards the workers.
     """

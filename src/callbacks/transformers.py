@@ -24,7 +24,7 @@ _DATASETS = ("train_dataset", "eval_dataset")
 
 
 class CompileOnce(Adapter, TrainerCallback):  # type: ignore[misc]
-    """Compiles each Triton kernel once per job. The keywords are the fields of `compile_once.Settings`.
+    """Compiles each kernel once per job. The keywords are the fields of `compile_once.Settings`.
 
     Construct it before the model: the constructor already places the caches and guards the workers.
     """

@@ -26,7 +26,7 @@ _outermost: "Job | None" = None
 
 @function_takes(Settings)
 def activate(**keywords: Any) -> "Job":
-    """Start compiling each Triton kernel once per job, until the returned job is closed or the process ends.
+    """Start compiling each kernel once per job, until the returned job is closed or the process ends.
 
     Call it before the model is built, and before or after `init_process_group`. The keywords are the fields of
     `Settings`. Activations nest: the outermost one owns the hooks and the settings. In a notebook, a cell's call
