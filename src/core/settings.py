@@ -52,7 +52,9 @@ class Settings:
         20.0, as_size, "Size of each of those two caches, past which the least recently used entries are removed."
     )
     move_jit_caches: bool = _setting(
-        False, as_flag, "Also move other compilers' caches off network file systems, or with `cache_dir` all of them into it."
+        False,
+        as_flag,
+        "Also move other compilers' caches off network file systems, or with `cache_dir` all of them into it.",
     )
     archive: str | os.PathLike[str] | bool | None = _setting(
         None,

@@ -95,7 +95,10 @@ class Vote:
         seen, has_logged, polls = None, False, self._client.polls()
         while True:
             now = next(polls)
-            result, count = self._call(functools.partial(self._poll_for_node, waited_s=now - started))
+            # No rank is given up on the word of a count that a neighbour has read.
+            is_last_look = seen is not None and seen // _VOTED >= seen % _VOTED and now - changed > absent_timeout_s
+            max_age_s = 0.0 if is_last_look else self._client.node_interval_s(now - started)
+            result, count = self._call(functools.partial(self._poll_for_node, max_age_s=max_age_s))
             if result is not None:
                 return result
             if count != seen:
@@ -131,10 +134,10 @@ class Vote:
         """The result, if a rank has written it, and the count."""
         return self._written_result(store), store.add(f"{self._key}/count", 0)
 
-    def _poll_for_node(self, store: StoreConnection, waited_s: float) -> tuple[VoteResult | None, int]:
+    def _poll_for_node(self, store: StoreConnection, max_age_s: float) -> tuple[VoteResult | None, int]:
         """If a neighbour has just found the vote still open, its count will do."""
         memory = self._client.node_memory
-        recent = memory.recall(_OPEN_VOTE, self._client.node_interval_s(waited_s)) or b""
+        recent = memory.recall(_OPEN_VOTE, max_age_s) or b""
         key, _, counted = recent.rpartition(b" ")
         if key == self._key.encode() and counted.isdigit():
             return None, int(counted)

@@ -14,6 +14,7 @@ from torch.distributed import TCPStore
 
 from compile_once.core.distributed.barrier import Barrier
 from compile_once.core.distributed.store import RankInfo, StoreClient, StoreConnection
+from compile_once.core.distributed.vote import Vote
 from compile_once.core.entries import EntryKey, EntryKind
 from compile_once.core.exchange import mirror
 from compile_once.core.utils.files import digest_of
@@ -156,3 +157,15 @@ def test_barriers_hold_and_a_node_keeps_nothing_for_each_round(job, monkeypatch)
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(pass_barriers, members)) == [{None}] * 8
     assert len(list(members[1].client.node_memory.folder.iterdir())) == 1
+
+
+def test_a_rank_is_not_given_up_on_the_word_of_a_count_that_a_neighbour_read_earlier(job, monkeypatch):
+    monkeypatch.setattr("compile_once.core.distributed.store.LARGE_JOB", 0)
+    monkeypatch.setattr(StoreClient, "node_interval_s", lambda client, waited_s: 2.0)
+    first, late = (job.join(rank, world_size=3).client for rank in (1, 2))
+    (vote := Vote(first, "vote", (1, 2))).cast()
+    first.call(vote._poll_for_node, 0.0)
+    late_vote = Vote(late, "vote", (1, 2))
+    job.settle()
+    threading.Timer(1.0, late_vote.cast).start()
+    assert not vote.wait("vote", timeout_s=60, absent_timeout_s=0.1).missing

@@ -27,7 +27,7 @@ _WORDS = {
 def function_of(graph: Any) -> str:
     """The user's function that the graph comes from, such as `forward in model.py`."""
     for node in graph.graph.nodes:
-        for file, function in re.findall(r'File "(.*)", line \d+, in (.*)', node.meta.get("stack_trace") or ""):
+        for file, function in re.findall(r'File "(.*)", line \d+, in (.*)', str(node.meta.get("stack_trace"))):
             if is_users_file(file):
                 return f"{function} in {os.path.basename(file)}"
     return "a function of torch's"
