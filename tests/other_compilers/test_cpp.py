@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from rig.other_compilers import CPP, Jobs, needs_cpp_hooks
+from rig.other_compilers import CPP, Jobs, needs_cpp_hooks, wrap
 from rig.stack import TORCH
 
 pytestmark = [needs_cpp_hooks, pytest.mark.slow]
@@ -22,12 +22,17 @@ def test_a_graph_with_no_triton_is_built_once_and_new_nodes_precompile_no_header
     jobs = Jobs(cluster.folder, libcuda, CPP, "rig.preload_no_triton")
 
     def with_own_headers(rank):
-        from torch._inductor import codecache
+        from torch._inductor import codecache, cpp_builder
 
         codecache._HEADER_DIR = codecache._HEADER_LOCK_DIR = str(rank.cache / "headers")
+        wrap(cpp_builder.CppBuilder, "build", has_the_graphs_flags)
+
+    def has_the_graphs_flags(builder):
+        assert "-funsafe-math-optimizations" in builder.get_command_line()
 
     def work(rank):
-        return torch.compile(lambda x: x * 2 + 1)(torch.arange(4.0)).tolist()
+        options = {"cpp.enable_unsafe_math_opt_flag": True}
+        return torch.compile(lambda x: x * 2 + 1, options=options)(torch.arange(4.0)).tolist()
 
     options = {"before": with_own_headers, "archive": str(jobs.folder / "archive")}
     options["env"] = {"TORCHINDUCTOR_COMPILE_THREADS": "2", "TORCHINDUCTOR_WORKER_START": "fork"}

@@ -71,7 +71,7 @@ def test_the_live_cache_leaves_a_network_mount_whose_folders_are_still_read(jobs
     assert jobs.run(work, before=on_the_mount("own", "team")).builds == [0]
 
 
-@pytest.mark.parametrize("kind", ["dump", "header", "callback"])
+@pytest.mark.parametrize("kind", ["dump", "flag", "include", "callback"])
 def test_a_kernel_that_its_key_does_not_describe_or_that_is_being_debugged_is_left_to_each_rank(jobs, kind):
     def work(rank):
         import tilelang
@@ -80,11 +80,15 @@ def test_a_kernel_that_its_key_does_not_describe_or_that_is_being_debugged_is_le
         os.chdir(own)
         options = {
             "dump": {"pass_configs": {"tl.enable_dump_ir": True, "tl.dump_ir_path": "dumps"}},
-            "header": {"compile_flags": [f"-I{rank.folder}"]},
+            "flag": {"compile_flags": [f"-I{rank.folder}"]},
         }.get(kind, {})
         if kind == "callback":
             tilelang.engine.register_cuda_postproc(lambda code, target: code)
-        TILELANG.run_on_cpu(**options)
+        if kind == "include":
+            (rank.folder / "own.h").touch()
+            TILELANG.build(prelude=f'// Of the user.\n#include "{rank.folder}/own.h"\n')
+        else:
+            TILELANG.run_on_cpu(**options)
         return Path("dumps").exists()
 
     outcome = jobs.run(work, ranks=2, nodes=2)

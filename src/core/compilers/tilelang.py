@@ -32,11 +32,12 @@ from .context import CompileContext, sharing_context
 from .locations import TILELANG, first_users_folder
 
 _GUARD = ("sharing a kernel of TileLang", "this rank compiles it")
-_BACKENDS = ("tvm_ffi", "cython", "nvrtc")  # The others write to an entry after it is saved, or save none.
-_CPU_TARGETS = ("c", "llvm")
+_BACKENDS, _TARGETS = ("tvm_ffi", "cython"), ("cuda", "c")
 _DEBUG_OPTION = re.compile(r"dump|verbose|debug|print|visual|profile")
-_READS_OTHER_FILES = re.compile(r"""(^|[\s'"\[,])(-I|-i[a-z]+|--?include|--pre-include|-L|-l|-optf|--options-file|@)""")
-_WRITES_OTHER_FILES = re.compile(r"-keep|-save-temps|-verbose|[\s'\"=,]-v\b")
+_FLAG_WITH_FILES = re.compile(
+    r"""[\s'"\[,=](@|-[IL]|-l(?!ineinfo)|--?(include|isystem|pre-inc|optf|options-f|keep|save-t))"""
+)
+_OWN_HEADER = re.compile(r'#\s*include\s*(\\*"|<\\*/)')
 _NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN")
 _CUBIN = re.compile(rb"\x7fELF\x02.{13}\xbe\x00", re.DOTALL)  # An ELF header whose machine is CUDA.
 
@@ -67,7 +68,8 @@ def place_on_import(patches: Patches, settings: Settings, faults: Faults) -> Non
 
     def place(_: object) -> None:
         with faults.guard("placing the cache of TileLang", "it stays where it is"):
-            if patch_table.TILELANG_COMPILE.targets[0].applies():
+            # AMD's kernels are not shared, so no archive would make up for the move.
+            if patch_table.TILELANG_COMPILE.targets[0].applies() and not sys.modules["torch"].version.hip:
                 _leave_network_mount(patches, settings)
 
     patches.on_import("tilelang.env", place)
@@ -130,16 +132,17 @@ def _load(original: Callable[..., Any], cache: Any, key: str, /, *request: Any) 
 def _entry_key(key: str, backend: Any, _: Any, options: Any, flags: Any, function: Any, *rest: Any) -> EntryKey | None:
     """TileLang's key covers the function, the target, the options and the versions. `None` if that is not enough."""
     target, name = backend.target.kind.name, str(function.attrs.get("global_symbol"))
-    if backend.execution_backend.name not in _BACKENDS or target not in ("cuda", *_CPU_TARGETS):
+    if backend.execution_backend.name not in _BACKENDS or target not in _TARGETS:
         return None
     variables = [os.environ.get(variable, "") for variable in _NVCC_VARIABLES]
-    all_flags = repr([flags, options, variables])
-    if _READS_OTHER_FILES.search(all_flags) or _WRITES_OTHER_FILES.search(all_flags):
+    if _FLAG_WITH_FILES.search(repr([flags, options, variables])) or _OWN_HEADER.search(
+        function.script(show_meta=True)
+    ):
         return None
-    if _is_debugging(options or {}) or not _is_as_installed() or re.search(r'#\s*include\s*\\?"', function.script()):
+    if _is_debugging(options or {}) or not _is_as_installed():
         return None
     compiler = sys.modules["tilelang.contrib.cc"].get_cplus_compiler()
-    machine = host.identity(compiler) if target in _CPU_TARGETS and compiler else None
+    machine = host.identity(compiler) if target == "c" and compiler else None
     return kernels.entry_key(EntryKind.TILELANG, name, key, variables, _env().is_span_enable(), machine)
 
 

@@ -63,7 +63,7 @@ def _check_archive(address: str, settings: Settings, gpus: list[str], timeout_s:
 def _check_triton() -> Finding:
     if not versions.triton_installed():
         cure = "Install the Triton that your torch asks for. torch's CUDA and ROCm builds bring it."
-        return warning("Triton", "it is not installed, so there are no kernels to share", cure)
+        return warning("Triton", "it is not installed, so only other compilers' kernels are shared", cure)
     try:
         reason = versions.why_unsupported()
     except Exception as error:

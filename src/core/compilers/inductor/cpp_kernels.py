@@ -5,6 +5,7 @@ then written to Inductor's folder, where Inductor finds it and builds nothing.
 """
 
 import contextlib
+import contextvars
 import copy
 import functools
 import os
@@ -34,8 +35,6 @@ _QUOTED_INCLUDE = re.compile(r'#\s*include\s*"([^"]*)"')
 _NOT_PLAIN_FLAGS = ("-include", "-isystem", "-iquote", "@", "-save-temps", "-fdump", "-fopt-info", "-fprofile", "--cov")
 _SOURCE_PATH = re.compile(rb"/[^\0]+\.(?:cpp|h)\0")
 
-_header_lock = threading.Lock()
-
 
 class _DeferredHeader(str):
     """Stands for a precompiled header, which takes longer than most kernels. It is empty, so Inductor uses none."""
@@ -53,7 +52,8 @@ def _defer_header(original: Callable[..., str], /, *args: Any, **kwargs: Any) ->
     if kwargs.get("aot_mode") or not sharing_context():
         return original(*args, **kwargs)
     header = _DeferredHeader()
-    header.build = functools.partial(original, *args, **kwargs)
+    # A graph's options are context variables, which the threads of Inductor's pool lack.
+    header.build = functools.partial(contextvars.copy_context().run, original, *args, **kwargs)
     return header
 
 
@@ -82,13 +82,20 @@ def _provide(context: CompileContext, lock_path: str, steps: Sequence[Any]) -> N
     with contextlib.ExitStack() as scope:
         kernel = kernels.SharedKernel(context, key, scope, _to_compare)
         if entry := kernel.find():
-            library = entry.files[_FILE]
+            files = entry.files
         else:
-            library = _build_apart(_with_headers(steps))
-            kernel.publish(lambda: {_FILE: library})
+            files = _build_apart(_with_headers(steps))
+            kernel.publish(lambda: files)
     with filelock.FileLock(lock_path, timeout=codecache().LOCK_TIMEOUT):
-        if is_verified or not os.path.exists(target):
-            codecache().write_atomic(target, library)
+        for name, path in _outputs(steps).items():
+            if is_verified or not os.path.exists(path):
+                codecache().write_atomic(path, files[name])
+
+
+def _outputs(steps: Sequence[Any]) -> dict[str, str]:
+    """By their names in the entry. Some versions build a missing object file even if its library is there."""
+    names = [*(f"{number}.o" for number in range(len(steps) - 1)), _FILE]
+    return {name: step.get_target_file_path() for name, step in zip(names, steps, strict=True)}
 
 
 def _entry_key(steps: Sequence[Any]) -> EntryKey | None:
@@ -129,12 +136,18 @@ def _with_headers(steps: Sequence[Any]) -> list[Any]:
     for step in copies:
         header = getattr(getattr(step, "_build_option", None), "precompiled_header", None)
         if isinstance(header, _DeferredHeader):
-            with _header_lock:
+            with _header_lock(os.getpid()):
                 step._include_dirs_args = f"-include {header.build()} {step._include_dirs_args}"
     return copies
 
 
-def _build_apart(steps: Sequence[Any]) -> bytes:
+@functools.cache
+def _header_lock(pid: int) -> threading.Lock:
+    """Spares each thread the preprocessing. A forked child has its own."""
+    return threading.Lock()
+
+
+def _build_apart(steps: Sequence[Any]) -> Files:
     """Changes the steps. Their folder is beside the target, since `TMPDIR` may be small."""
     targets = [step.get_target_file_path() for step in steps]
     with tempfile.TemporaryDirectory(prefix=".build-", dir=os.path.dirname(targets[-1])) as folder:
@@ -144,7 +157,7 @@ def _build_apart(steps: Sequence[Any]) -> bytes:
                 for target in targets if isinstance(text, str) else ():
                     vars(step)[name] = text = text.replace(target, os.path.join(folder, os.path.basename(target)))
             step.build()
-        return Path(steps[-1].get_target_file_path()).read_bytes()
+        return {name: Path(path).read_bytes() for name, path in _outputs(steps).items()}
 
 
 def _to_compare(own: Files, received: Files) -> tuple[verify.Parts, verify.Parts]:
