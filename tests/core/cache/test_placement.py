@@ -317,7 +317,6 @@ def test_with_cache_dir_and_move_jit_caches_every_cache_is_under_one_root_and_do
     def scenario(rank):
         (home := at_home(rank)).mkdir()
         with_every_compiler()
-        sys.modules["tilelang"].__version__ = "0.1.16"
         os.environ["TILELANG_CACHE_DIR"] = f"{home}/own:{home}/team"
         with compile_once.activate(cache_dir=rank.cache, move_jit_caches=True):
             folders = [cache.folder for cache in jit_caches.CACHES]
