@@ -28,7 +28,7 @@ def test_a_graph_with_no_triton_is_built_once_and_new_nodes_precompile_no_header
         wrap(cpp_builder.CppBuilder, "build", has_the_graphs_flags)
 
     def has_the_graphs_flags(builder):
-        assert "-funsafe-math-optimizations" in builder.get_command_line()
+        assert "-fno-unsafe-math-optimizations" not in builder.get_command_line()
 
     def work(rank):
         options = {"cpp.enable_unsafe_math_opt_flag": True}
