@@ -52,7 +52,7 @@ FIRST_CHOICE = {
     "*/streaming.py:*": "streaming",
     "*:_end_start_delay#*": "early_pool",
     "*:move_away#*": "full_disk",
-    "*:_build_library#*": "cpp_library",
+    "*:_build_library#*": "unshared_cpp_library",
     "*kernels.py:publish#*": "cpp_library",
     "*/cpp_kernels.py:*": "cpp_library",
     "*/tilelang.py:*": "tilelang_kernel",

@@ -339,11 +339,16 @@ def padding(rank, job):
 
 
 @with_inductor(ranks=1, before=lambda rank: None)
-def cpp_library(rank, job):
+def cpp_library(rank, job, includes=""):
     from torch._inductor import codecache
 
     graph_jobs.config().cpp.vec_isa_ok = graph_jobs.config().cpp_cache_precompile_headers = False
-    return codecache.CppCodeCache.load('extern "C" int answer() { return 42; }').answer()
+    return codecache.CppCodeCache.load(includes + 'extern "C" int answer() { return 42; }').answer()
+
+
+@with_inductor(ranks=1, before=lambda rank: None)
+def unshared_cpp_library(rank, job):
+    return cpp_library(rank, job, includes='#include "stddef.h"\n')
 
 
 @with_inductor(ranks=1)

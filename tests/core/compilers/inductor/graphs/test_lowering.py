@@ -314,7 +314,7 @@ def test_sharing_is_switched_off(cluster, is_newer):
 
         if is_newer:
             real = patch_table.version_of
-            patch_table.version_of = lambda package: (2, 99) if package == "torch" else real(package)
+            patch_table.version_of = lambda package, *rest: (2, 99) if package == "torch" else real(package, *rest)
         return job_of(lambda _: check_output(), share_graphs=is_newer)(rank)
 
     outcome = cluster.run(scenario, ranks=2, nodes=2, env=NO_WORKERS)
