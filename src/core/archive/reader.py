@@ -117,7 +117,8 @@ class ArchiveReader:
         return self._unless_given_up(lambda: self._look_up_old_graphs(folder, rank, world_size)) or []
 
     def _unless_given_up(self, read: Callable[[], _T]) -> _T | None:
-        if self.is_usable and not self._has_asked_peers:
+        """A process that has opened the archive itself, as rank 0 does at once, goes by its own experience."""
+        if self.is_usable and not self._has_asked_peers and self._index is None:
             self._has_asked_peers = True
             if self._given_up.exists() or self._add_failures(0):  # Adding 0 reads the count.
                 self.is_usable = False

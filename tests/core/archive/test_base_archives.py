@@ -72,6 +72,26 @@ def test_a_layer_that_fails_costs_the_job_one_warning_and_the_others_still_serve
     assert str(bad) in warning and not outcome.compiles and not bad.exists()
 
 
+def test_a_layer_that_fails_on_another_node_is_not_copied_up_by_rank_0(cluster):
+    image, own = cluster.folder / "image", cluster.folder / "own"
+    on_new_nodes(cluster, launching(0, archive=image))
+
+    def scenario(rank):
+        os.environ["RANK"] = str(rank.index)
+        # The nodes have it at one path, and rank 2's lacks it.
+        os.chdir(rank.run if rank.index == 2 else image.parent)
+        with compile_once.activate(archive=own, base_archives=[f"/proc/self/cwd/{image.name}"], leader_grace_s=0):
+            rank.init_group()
+            for tag, index in enumerate((1, 2)):
+                if rank.index == index:
+                    kernels.launch(tag)
+                rank.meet(f"launched-{tag}")
+
+    assert len(on_new_nodes(cluster, scenario, ranks=3, env=DEFAULTS).compiles) == 1
+    for tag, compiles in enumerate((1, 0)):
+        assert len(on_new_nodes(cluster, launching(tag, archive=own, archive_read_only=True)).compiles) == compiles
+
+
 @needs_graph_hooks
 @pytest.mark.inductor_imported
 def test_a_graph_comes_from_a_layer_and_stays_there(cluster):
