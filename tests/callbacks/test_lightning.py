@@ -212,6 +212,7 @@ def test_a_failure_leaves_no_patch_thread_or_claim(cluster, where):
         failing.clear()
         with compile_once.activate(wait_timeout_s=3600) as job:
             kernels.launch(1)
+            rank.meet("launched")  # Rank 0 hosts the store.
             return job.report().total.fallbacks
 
     assert cluster.run(scenario, ranks=2 if where == "SIGTERM" else 1, nodes=1, timeout_s=120)[0] == 0

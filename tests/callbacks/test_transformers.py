@@ -28,6 +28,7 @@ def clean():
     return (traces.patches(), traces.threads()) == ([], [])
 
 
+@pytest.mark.slow
 @pytest.mark.any_stack
 def test_three_ranks_under_accelerate_compile_once_and_their_weights_equal_stocks(cluster):
     launch = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", "3"]

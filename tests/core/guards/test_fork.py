@@ -116,6 +116,7 @@ def test_a_worker_that_compiles_takes_part_in_the_job(cluster):
     assert outcome.values == [2, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.any_stack
 def test_fifty_transitions_to_eval_leak_no_thread_or_descriptor(cluster):
     from lightning.pytorch import Callback, LightningModule, Trainer
