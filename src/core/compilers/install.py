@@ -112,7 +112,8 @@ class CompilerHooks:
             folder = run_dir / "own"
         elif found.reason or self._settings.cache_dir:
             folder = root / ".stock"
-            folder.mkdir(exist_ok=True)
+            with suppress(OSError):  # Our own entries have a spare folder, so sharing goes on.
+                folder.mkdir(exist_ok=True)
         else:
             folder = found.wanted
         self._set_variable(patches, CACHE_VARIABLE, str(folder))

@@ -122,6 +122,22 @@ def test_a_job_runs_on_a_read_only_root_with_home_at_the_root_and_a_missing_tmpd
 
 
 @any_stack
+def test_kernels_are_shared_if_the_disk_has_no_room_for_the_folder_of_stocks_cache(cluster):
+    def fill(event, arguments):
+        if event == "os.mkdir" and str(arguments[0]).endswith(".stock"):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    def scenario(rank):
+        sys.addaudithook(fill)
+        with compile_once.activate(cache_dir=rank.folder / f"cache{rank.node}", strict=False):
+            rank.init_group()
+            kernels.launch(0)
+            rank.meet("launched")
+
+    outcome = cluster.run(scenario, ranks=2, nodes=2)
+    assert len(outcome.compiles) == 1 and not outcome.warnings
+
+
 def test_no_writable_temporary_folder_is_a_reason_and_not_an_error(monkeypatch):
     def none_usable():
         raise FileNotFoundError(errno.ENOENT, "No usable temporary directory found")
