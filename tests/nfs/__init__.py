@@ -15,4 +15,6 @@ serves job after job; Inductor has no workers; and no launcher is built.
 
 It needs Debian 12 on x86-64, with `iproute2`, `e2fsprogs`, `netbase` and `libtirpc-common`, and up to 6 GB in
 `/dev/shm`. It unpacks the kernel and the NFS tools from Debian's packages into `.venvs/nfs/`, and installs nothing.
+If it says "UML ran out of memory on the host side", the guest's ranks have reached the host's `vm.max_map_count`, and
+are killed. Run one cell at a time there.
 """
