@@ -92,3 +92,17 @@ def test_a_library_of_several_steps_is_shared_whole(jobs):
 
     outcome = jobs.run(work, ranks=3, nodes=3)
     assert outcome.results == [42, 42, 44] and len(outcome.builds) == 6
+
+
+@pytest.mark.parametrize("variable", ["CPATH", "CPLUS_INCLUDE_PATH"])
+def test_new_nodes_see_an_edit_to_a_header_that_a_variable_leads_to(jobs, variable):
+    def work(rank):
+        from torch._inductor.codecache import CppCodeCache
+
+        return CppCodeCache.load('#include <mine.h>\nextern "C" int answer() { return ANSWER; }').answer()
+
+    (headers := jobs.folder / "headers").mkdir()
+    options = {"archive": str(jobs.folder / "archive"), "env": {variable: f"/nowhere:{headers}"}}
+    for answer in (1, 2):
+        (headers / "mine.h").write_text(f"#define ANSWER {answer}\n")
+        assert jobs.run(work, on=f"job{answer}-", **options).results == [answer]

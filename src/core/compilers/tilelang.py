@@ -135,9 +135,9 @@ def _entry_key(key: str, backend: Any, _: Any, options: Any, flags: Any, functio
     if backend.execution_backend.name not in _BACKENDS or target not in _TARGETS:
         return None
     variables = [os.environ.get(variable, "") for variable in _NVCC_VARIABLES]
-    if _FLAG_WITH_FILES.search(repr([flags, options, variables])) or _OWN_HEADER.search(
-        function.script(show_meta=True)
-    ):
+    if _FLAG_WITH_FILES.search(repr([flags, options, variables])):
+        return None
+    if _OWN_HEADER.search(script := function.script(show_meta=True)) or host.includes_users_header(script):
         return None
     if _is_debugging(options or {}) or not _is_as_installed():
         return None

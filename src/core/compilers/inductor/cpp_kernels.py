@@ -106,6 +106,8 @@ def _entry_key(steps: Sequence[Any]) -> EntryKey | None:
     sources = [Path(path).read_text() for path in paths if path.endswith(".cpp")]
     if not sources or not all(_is_plain(word, folder) for command in commands for word in command[1:]):
         return None
+    if any(map(host.includes_users_header, sources)):
+        return None
     # Up to torch 2.7 a kernel includes a header from that folder, named by its content.
     if not all(path.startswith(folder) for source in sources for path in _QUOTED_INCLUDE.findall(source)):
         return None
