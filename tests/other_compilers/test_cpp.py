@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from rig.other_compilers import CPP, Jobs, needs_cpp_hooks, wrap
+from rig.other_compilers import CPP, WAYS_TO_A_HEADER, Jobs, needs_cpp_hooks, unrelated_headers, users_header, wrap
 from rig.stack import TORCH
 
 pytestmark = [needs_cpp_hooks, pytest.mark.slow]
@@ -94,15 +94,30 @@ def test_a_library_of_several_steps_is_shared_whole(jobs):
     assert outcome.results == [42, 42, 44] and len(outcome.builds) == 6
 
 
-@pytest.mark.parametrize("variable", ["CPATH", "CPLUS_INCLUDE_PATH"])
-def test_new_nodes_see_an_edit_to_a_header_that_a_variable_leads_to(jobs, variable):
+@pytest.mark.parametrize("way", WAYS_TO_A_HEADER)
+def test_new_nodes_see_an_edit_to_a_header_of_the_users(jobs, way):
+    header, include, env = users_header(jobs.folder, way)
+
+    def before(rank):
+        sys.modules["torch._inductor.config"].cpp.cxx = (None, env["CXX"])
+
     def work(rank):
         from torch._inductor.codecache import CppCodeCache
 
-        return CppCodeCache.load('#include <mine.h>\nextern "C" int answer() { return ANSWER; }').answer()
+        return CppCodeCache.load(f'{include}\nextern "C" int answer() {{ return FACTOR; }}').answer()
 
-    (headers := jobs.folder / "headers").mkdir()
-    options = {"archive": str(jobs.folder / "archive"), "env": {variable: f"/nowhere:{headers}"}}
-    for answer in (1, 2):
-        (headers / "mine.h").write_text(f"#define ANSWER {answer}\n")
-        assert jobs.run(work, on=f"job{answer}-", **options).results == [answer]
+    options = {"archive": str(jobs.folder / "archive"), "before": before, "env": env}
+    for factor in (1, 2):
+        header(factor)
+        assert jobs.run(work, on=f"job{factor}-", **options).results == [factor]
+
+
+@pytest.mark.parametrize("cpp_wrapper", [False, True])
+def test_a_graph_is_shared_while_variables_lead_to_unrelated_headers(jobs, cpp_wrapper):
+    def work(rank):
+        return torch.compile(lambda x: x * 2 + 1, options={"cpp_wrapper": cpp_wrapper})(torch.arange(4.0)).tolist()
+
+    options = {"archive": str(jobs.folder / "archive"), "env": unrelated_headers(jobs.folder)}
+    assert jobs.run(work, **options).builds
+    new = jobs.run(work, on="new", **options)
+    assert new.results == [[1, 3, 5, 7]] and new.builds == []

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from rig.namespaces import mounted
-from rig.other_compilers import TILELANG
+from rig.other_compilers import TILELANG, WAYS_TO_A_HEADER, unrelated_headers, users_header
 
 pytestmark = pytest.mark.kernels
 
@@ -93,6 +93,23 @@ def test_a_kernel_that_its_key_does_not_describe_or_that_is_being_debugged_is_le
 
     outcome = jobs.run(work, ranks=2, nodes=2)
     assert outcome.builds == [0, 1] and outcome.results == [kind == "dump"] * 2 and not jobs.files()
+
+
+@pytest.mark.parametrize("way", WAYS_TO_A_HEADER)
+def test_new_nodes_see_an_edit_to_a_header_of_the_users(jobs, way):
+    header, include, env = users_header(jobs.folder, way)
+    work = lambda rank: TILELANG.run_on_cpu(prelude=include)
+    for factor in (1, 2):
+        header(factor)
+        outcome = jobs.run(work, on=f"job{factor}-", archive=str(jobs.folder / "archive"), env=env)
+        assert outcome.results == [[factor * each for each in range(8)]]
+
+
+def test_a_kernel_with_known_headers_is_shared_while_variables_lead_to_unrelated_ones(jobs):
+    headers = "cstdint", "cuda_fp16.h", "cutlass/cutlass.h", "tl_templates/cuda/reduce.h"
+    work = lambda rank: TILELANG.build(prelude="".join(f"#include <{name}>\n" for name in headers))
+    outcome = jobs.run(work, ranks=2, nodes=2, env=unrelated_headers(jobs.folder))
+    assert len(outcome.builds) == 1 and not outcome.warnings
 
 
 def test_nothing_is_imported_or_made_until_the_program_imports_a_compiler(cluster):

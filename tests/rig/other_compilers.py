@@ -38,6 +38,34 @@ def wrap(owner, name, before):
     setattr(owner, name, wrapped)
 
 
+WAYS_TO_A_HEADER = ["default folder", "macro", "CPATH", "shadow in CPATH", "shadow in CPLUS_INCLUDE_PATH"]
+
+
+def users_header(folder, way):
+    """A function that writes a header with `FACTOR`, the lines by which a kernel gets it, and the job's variables."""
+    (headers := folder / "headers").mkdir()
+    name, include, rest, env = "mine.h", "#include <mine.h>", "", {"CXX": "g++"}
+    if way.startswith("shadow"):
+        name, include, rest = "features.h", "#include <cmath>", "#include_next <features.h>\n"
+    if way == "macro":
+        include = "#define MINE <mine.h>\n#include MINE"
+    if way.endswith("PATH"):
+        env[way.split()[-1]] = f"/nowhere:{headers}"
+    else:
+        (wrapper := folder / "g++").write_text(f'#!/bin/sh\nexec g++ -idirafter {headers} "$@"\n')
+        wrapper.chmod(0o755)
+        env["CXX"] = str(wrapper)
+    return lambda factor: (headers / name).write_text(f"#define FACTOR {factor}\n{rest}"), include, env
+
+
+def unrelated_headers(folder):
+    """The variables that a cluster's modules set."""
+    (folder / "modules" / "sys").mkdir(parents=True)
+    for name in ("mpi.h", "zlib.h", "cuda_fp16.h", "sys/capability.h"):
+        (folder / "modules" / name).write_text("#error no kernel reads this\n")
+    return {"CPATH": f"{folder}/modules:/usr/include:", "CPLUS_INCLUDE_PATH": f"{folder}/modules"}
+
+
 class Cpp:
     name, preload, file = "C++", "rig.preload_inductor", "kernel.so"
 
@@ -75,14 +103,15 @@ class TileLang:
         function = tilelang_kernels.scale(factor, "#error this kernel is broken" if is_broken else prelude)
         return self.code_of(tilelang.compile(function, **options))
 
-    def run_on_cpu(self, factor=3, **options):
+    def run_on_cpu(self, factor=3, prelude=None, **options):
         """The one kind of kernel that can be launched here, and the quickest to build."""
         import tilelang
 
         from . import tilelang_kernels
 
         x, y = torch.arange(8.0), torch.zeros(8)
-        tilelang.compile(tilelang_kernels.scale_on_cpu(factor), target="c", execution_backend="cython", **options)(x, y)
+        function = tilelang_kernels.scale_by_macro(prelude) if prelude else tilelang_kernels.scale_on_cpu(factor)
+        tilelang.compile(function, target="c", execution_backend="cython", **options)(x, y)
         return y.tolist()
 
     def code_of(self, kernel):

@@ -37,7 +37,10 @@ _DEBUG_OPTION = re.compile(r"dump|verbose|debug|print|visual|profile")
 _FLAG_WITH_FILES = re.compile(
     r"""[\s'"\[,=](@|-[IL]|-l(?!ineinfo)|--?(include|isystem|pre-inc|optf|options-f|keep|save-t))"""
 )
-_OWN_HEADER = re.compile(r'#\s*include\s*(\\*"|<\\*/)')
+_CUDA_HEADERS = (
+    *("cuda.h", "cuda_runtime.h", "cuda_fp16.h", "cuda_bf16.h", "cuda_fp8.h", "cuda_fp4.h", "cuda_pipeline.h"),
+    *("cooperative_groups.h", "math_constants.h", "mma.h"),
+)
 _NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN")
 _CUBIN = re.compile(rb"\x7fELF\x02.{13}\xbe\x00", re.DOTALL)  # An ELF header whose machine is CUDA.
 
@@ -137,13 +140,21 @@ def _entry_key(key: str, backend: Any, _: Any, options: Any, flags: Any, functio
     variables = [os.environ.get(variable, "") for variable in _NVCC_VARIABLES]
     if _FLAG_WITH_FILES.search(repr([flags, options, variables])):
         return None
-    if _OWN_HEADER.search(script := function.script(show_meta=True)) or host.includes_users_header(script):
-        return None
     if _is_debugging(options or {}) or not _is_as_installed():
         return None
     compiler = sys.modules["tilelang.contrib.cc"].get_cplus_compiler()
-    machine = host.identity(compiler) if target == "c" and compiler else None
+    if not compiler or not _has_only_known_headers(function, target, compiler):
+        return None
+    machine = host.identity(compiler) if target == "c" else None
     return kernels.entry_key(EntryKind.TILELANG, name, key, variables, _env().is_span_enable(), machine)
+
+
+def _has_only_known_headers(function: Any, target: str, compiler: str) -> bool:
+    """The script has the user's C++ as escaped strings. What TileLang adds to it includes only known headers."""
+    source = re.sub(r"\\+[nrt]", " ", function.script(show_meta=True)).replace("\\", "")
+    env, is_cuda = _env(), target == "cuda"
+    folders = [each for each in (env.TILELANG_TEMPLATE_PATH, is_cuda and env.CUTLASS_INCLUDE_DIR) if each]
+    return host.has_only_known_headers(source, compiler, folders, _CUDA_HEADERS if is_cuda else ())
 
 
 def _is_debugging(options: dict[str, Any]) -> bool:

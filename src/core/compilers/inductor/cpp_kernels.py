@@ -31,7 +31,6 @@ from .cache_dir import codecache
 
 _GUARD = ("sharing a C++ kernel", "Inductor builds it")
 _FILE = "kernel.so"
-_QUOTED_INCLUDE = re.compile(r'#\s*include\s*"([^"]*)"')
 _NOT_PLAIN_FLAGS = ("-include", "-isystem", "-iquote", "@", "-save-temps", "-fdump", "-fopt-info", "-fprofile", "--cov")
 _SOURCE_PATH = re.compile(rb"/[^\0]+\.(?:cpp|h)\0")
 
@@ -106,12 +105,12 @@ def _entry_key(steps: Sequence[Any]) -> EntryKey | None:
     sources = [Path(path).read_text() for path in paths if path.endswith(".cpp")]
     if not sources or not all(_is_plain(word, folder) for command in commands for word in command[1:]):
         return None
-    if any(map(host.includes_users_header, sources)):
+    # Up to torch 2.7 a kernel includes a header from that folder. Its name stands for its content, and is kept.
+    sources = [source.replace(f'#include "{folder}', '"') for source in sources]
+    in_torch = tuple(f"-I{each}{os.sep}" for each in sys.modules["torch"].__path__)
+    torchs_headers = [word[2:] for command in commands for word in command if word.startswith(in_torch)]
+    if not host.has_only_known_headers("\n".join(sources), steps[-1]._compiler, torchs_headers, ["Python.h"]):
         return None
-    # Up to torch 2.7 a kernel includes a header from that folder, named by its content.
-    if not all(path.startswith(folder) for source in sources for path in _QUOTED_INCLUDE.findall(source)):
-        return None
-    sources = [_QUOTED_INCLUDE.sub(lambda found: found[0].replace(folder, ""), source) for source in sources]
     numbered = [[paths.index(word) if word in paths else word for word in command] for command in commands]
     name = Path(steps[-1].get_target_file_path()).name[:8]
     return kernels.entry_key(EntryKind.CPP, name, sources, numbered, host.identity(steps[-1]._compiler))
