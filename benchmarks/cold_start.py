@@ -3,6 +3,8 @@
 A run is WORKLOAD:MODE:RANKS, from fresh cache folders. With `:warm` after it, it reuses those of the last run of the
 same workload, mode and size; in the mode `archive`, only its archive. With no runs given, the whole suite runs: about
 an hour on one GPU and 16 cores.
+
+Rank N has `cuda:N`. On a machine with too few GPUs, a preloaded library shows the first as many.
 """
 
 import argparse
@@ -16,6 +18,7 @@ import platform
 import shutil
 import signal
 import socket
+import subprocess
 import sys
 import tempfile
 import warnings
@@ -24,12 +27,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 HERE = Path(__file__).resolve().parent
-sys.path[:0] = [str(HERE.parent / "examples")]
+sys.path[:0] = [str(HERE.parent / "examples"), str(HERE.parent / "tests")]
 os.environ.update(OMP_NUM_THREADS="1", PYTORCH_NVML_BASED_CUDA_CHECK="1", GLOO_SOCKET_IFNAME="lo")
+
+import torch
 
 import compile_log
 import one_rank
 import summary
+from rig import several_devices
 from workloads import WORKLOADS
 
 _BASELINES = ("stock", "once", "per-rank", "rank0-first")
@@ -39,9 +45,10 @@ SUITE = [
     *(f"{workload}:{mode}:1" for workload in ("matmul", "attention") for mode in ("full-timing", "once")),
     *("gla:warmup:1:warm", "retention:stock:1", "retention:once:8", "retention:warmup:8"),
     *(f"{workload}:{mode}:8" for workload in ("gpt2", "liger") for mode in _BASELINES * 3),
-    *("gpt2:stock:1", "gpt2:own-keys:8") * 3,
-    *("llama:stock:1", "llama:once:8", "llama:own-keys:8"),
     *("gpt2:stock:8:warm", "gpt2:once:8:warm") * 3,
+    *("llama:stock:8", "llama:once:8", "llama:stock:8:warm", "llama:once:8:warm") * 3,
+    *("llama-ddp:stock:8", "llama-ddp:once:8") * 3,
+    *("llama-tuned:stock:1", "llama-tuned:once:8", "resnet:stock:1", "resnet:once:8"),
     *("gla:archive:8", "gla:archive:8:warm", "gpt2:archive:8", *["gpt2:archive:8:warm"] * 3),
 ]
 
@@ -71,12 +78,10 @@ def measure(run: Run, caches: Path, *, profile: bool) -> dict[str, Any]:
         folder, processes = Path(name), []
         for rank in range(run.ranks):
             cache = caches / str(rank if one_rank.MODES[run.mode].folder_per_rank else 0)
-            variables = {"RANK": rank, "NODE_RANK": rank, "LOCAL_RANK": 0, "WORLD_SIZE": run.ranks}
+            variables = {"RANK": rank, "NODE_RANK": 0, "LOCAL_RANK": rank, "WORLD_SIZE": run.ranks}
             variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, compile_log.VARIABLE: folder / "compiles"}
             variables |= {"TRITON_CACHE_DIR": cache / "triton", "TORCHINDUCTOR_CACHE_DIR": cache / "inductor"}
             variables["CUDA_CACHE_PATH"] = cache / "cuda"  # For the attention kernels that cuDNN compiles.
-            if one_rank.MODES[run.mode].key_per_rank:
-                variables["TORCHINDUCTOR_CACHE_DIR"] = cache / f"inductor{rank}"
             if one_rank.MODES[run.mode].archived:
                 variables["COMPILE_ONCE_ARCHIVE"] = caches / "archive"
                 shutil.rmtree(cache, ignore_errors=True)
@@ -128,7 +133,7 @@ def preload(runs: list[Run]) -> None:
     """Ranks are forked from this process, so imports, which are not measured, are paid for once."""
     import torch._dynamo  # noqa: F401
 
-    if {run.workload for run in runs} & {"gpt2", "liger", "llama"}:
+    if any(run.workload.startswith(("gpt2", "liger", "llama")) for run in runs):
         from transformers import GPT2LMHeadModel, LlamaForCausalLM  # noqa: F401
     warnings.simplefilter("ignore")
     for name in ("lightning.pytorch.utilities.rank_zero", "lightning.fabric", "lightning_utilities"):
@@ -144,6 +149,14 @@ def machine() -> dict[str, Any]:
     return {"gpu": gpu, "cores": len(os.sched_getaffinity(0)), "python": platform.python_version(), **versions}
 
 
+def _run_again_with(devices: int) -> int:
+    if "TEST_DEVICES" in os.environ:
+        raise SystemExit(f"{os.environ['LD_PRELOAD']} did not show the GPU as {devices} devices. It needs CUDA 13.")
+    with tempfile.TemporaryDirectory() as folder:
+        variables = several_devices.build(Path(folder), devices)
+        return subprocess.run([sys.executable, *sys.argv], env=os.environ | variables, check=False).returncode
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="*", type=Run.parse, default=list(map(Run.parse, SUITE)))
@@ -157,6 +170,8 @@ def main() -> int:
     for number, run in enumerate(options.runs):
         if run.warm and run._replace(warm=False) not in options.runs[:number]:
             parser.error(f"a warm run needs {run.workload}:{run.mode}:{run.ranks} before it, to fill its folders")
+    if 0 < torch.cuda.device_count() < (devices := max(run.ranks for run in options.runs)):
+        return _run_again_with(devices)
     preload(options.runs)
     rows, caches, failures = [], {}, []
     with tempfile.TemporaryDirectory() as scratch:

@@ -15,6 +15,10 @@ import psutil
 import torch
 import torch.distributed as dist
 
+_NOT_PROGRAM = re.compile(
+    r"(?:^|\s)# .*|'\w\w', 'c\w{51}|(index=|cuda[:_]?|stream\(?|set_device\(|DeviceGuard\()\d+", re.MULTILINE
+)
+
 
 def synchronize() -> None:
     if torch.cuda.is_available():
@@ -98,8 +102,8 @@ def winners() -> dict[str, str]:
 
 
 def program() -> str | None:
-    """A digest of the code of all the graphs that the rank runs, without the comments, which hold paths."""
-    texts = sorted(re.sub(r"(?m)^ *#.*\n", "", graph.source_code) for graph in _graphs())
+    """A digest of the code of the graphs that the rank runs, without comments, files' names and the device index."""
+    texts = sorted(_NOT_PROGRAM.sub(r"\1", graph.source_code) for graph in _graphs())
     return hashlib.sha256("".join(texts).encode()).hexdigest() if texts else None
 
 

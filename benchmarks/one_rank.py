@@ -27,7 +27,6 @@ class Mode:
     settings: dict[str, Any] | None = None  # None: without the library.
     folder_per_rank: bool = False
     archived: bool = False  # A warm run keeps only the archive, as on new nodes.
-    key_per_rank: bool = False  # As when each rank has another device index, and so its own graphs and generated files.
 
 
 MODES = {
@@ -35,7 +34,6 @@ MODES = {
     "per-rank": Mode("stock, folder per rank", folder_per_rank=True),
     "rank0-first": Mode("stock, rank 0 first and broadcast", folder_per_rank=True),
     "once": Mode("compile-once", {}),
-    "own-keys": Mode("compile-once, a key per rank", {}, key_per_rank=True),
     "warmup": Mode("compile-once, warmup=True", {"warmup": True}),
     "background": Mode("compile-once, background_tuning=True", {"background_tuning": True}),
     "full-timing": Mode("compile-once, quick_tuning=False", {"quick_tuning": False}),
@@ -47,8 +45,8 @@ def main(workload: str, mode: str, rank: int, variables: dict[str, str], result:
     os.setsid()
     os.environ.update(variables)
     tempfile.tempdir = None
-    if MODES[mode].key_per_rank:
-        torch.compiler.config.cache_key_tag = str(rank)
+    if torch.cuda.is_available():
+        torch.cuda.set_device(rank)
     compile_log.install(rank)
     meter, settings = meters.FirstStep(), MODES[mode].settings
     dist.init_process_group("gloo")
@@ -135,11 +133,9 @@ def _under_lightning(
         compile_once.activate(strict=True, **settings)  # The callback alone would end the tuning with the first step.
     ours = [] if settings is None else [CompileOnce(strict=True, **settings)]
     meter.pause()
-    # Every rank poses as a node with one device, which is how ranks can share a GPU under Lightning.
     Trainer(
         accelerator="cuda" if batch.is_cuda else "cpu",
-        devices=1,
-        num_nodes=dist.get_world_size(),
+        devices=dist.get_world_size(),
         strategy=DDPStrategy(process_group_backend="gloo"),
         callbacks=[*ours, Stopwatch()],
         max_steps=1,

@@ -23,7 +23,7 @@ from importlib import util
 from pathlib import Path
 from typing import Any
 
-MODES = ("stock", "once", "own-keys", "archive")
+MODES = ("stock", "once", "archive")
 TRAINING = {
     "model.name": "deepseek_v3",
     "model.flavor": "debugmodel_flex_attn",
@@ -36,7 +36,6 @@ TRAINING = {
     "debug.seed": 1,
 }
 LIMIT_S = 300
-_MODE_HELP = "own-keys gives each rank its own graph keys, and runs of archive share one archive"
 
 
 def write_corpus(folder: Path) -> None:
@@ -80,8 +79,6 @@ def start_node(node: int, mode: str, folder: Path, port: int, options: argparse.
         "CUDA_CACHE_PATH": str(own / "cuda"),
         "HF_HOME": str(own / "datasets"),
     }
-    if mode == "own-keys":
-        variables["TORCH_COMPILE_CACHE_KEY_TAG"] = own.name
     if mode == "archive":
         variables["COMPILE_ONCE_ARCHIVE"] = str(folder / "archive")
     shutil.rmtree(own, ignore_errors=True)
@@ -131,7 +128,7 @@ def _time_of(message: str, log: str) -> datetime:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("modes", nargs="+", choices=MODES, help=f"each starts on new nodes; {_MODE_HELP}")
+    parser.add_argument("modes", nargs="+", choices=MODES, help="each starts on new nodes; runs of archive share one")
     parser.add_argument("--nodes", type=int, default=4)
     parser.add_argument("--cores", type=int, default=4, help="for each node")
     parser.add_argument("--compile", action="store_true", help="compile every block, and not only flex attention")

@@ -58,14 +58,24 @@ def _compiled_gpt2() -> tuple[nn.Module, Tensor]:
     return WithLoss(torch.compile(gpt2), next_token_loss), tokens
 
 
-def _tuned_llama() -> tuple[nn.Module, Tensor]:
+def _compiled_llama(layers: int, mode: str = "default", in_buckets: bool = False) -> tuple[nn.Module, Tensor]:
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    config = LlamaConfig(hidden_size=1024, intermediate_size=2816, num_hidden_layers=2, num_attention_heads=8)
+    config = LlamaConfig(hidden_size=1024, intermediate_size=2816, num_hidden_layers=layers, num_attention_heads=8)
     with torch.device("cuda"):
         llama, tokens = LlamaForCausalLM(config).bfloat16(), torch.randint(config.vocab_size, (2, 1024))
-    compiled = torch.compile(llama, mode="max-autotune-no-cudagraphs")
+    if in_buckets:
+        llama = nn.parallel.DistributedDataParallel(llama, init_sync=False)
+        llama.require_backward_grad_sync = False  # As under `no_sync()`.
+    compiled = torch.compile(llama, mode=mode)
     return WithLoss(compiled, lambda model, x: model(input_ids=x, labels=x, use_cache=False).loss), tokens
+
+
+def _tuned_resnet() -> tuple[nn.Module, Tensor]:
+    import timm
+
+    compiled = torch.compile(timm.create_model("resnet18").cuda(), mode="max-autotune")
+    return WithLoss(compiled, lambda model, x: model(x).square().mean()), torch.randn(32, 3, 224, 224).cuda()
 
 
 def _toy() -> tuple[nn.Module, Tensor]:
@@ -91,7 +101,10 @@ WORKLOADS = {
     "attention": Workload("Flash attention", lambda: _large_tiles("attention", 3, 64, 4096, 128), False),
     "liger": Workload("Liger Llama", _liger_llama, False),
     "gpt2": Workload("torch.compile GPT-2", _compiled_gpt2, False),
-    "llama": Workload("max-autotune Llama", _tuned_llama, False),
+    "llama": Workload("torch.compile Llama", lambda: _compiled_llama(16), False),
+    "llama-ddp": Workload("The same in DDP's buckets", lambda: _compiled_llama(16, in_buckets=True), False),
+    "llama-tuned": Workload("max-autotune Llama", lambda: _compiled_llama(2, "max-autotune-no-cudagraphs"), False),
+    "resnet": Workload("max-autotune ResNet-18", _tuned_resnet, False),
     "toy": Workload("Toy model", _toy, True),
     "toy-raw": Workload("Toy model in a raw loop", _toy, False),
 }

@@ -253,6 +253,18 @@ BUNDLING = Patch(
 DONATED_BUFFERS = Patch(
     "key apart for a backward graph under `retain_graph`", Target(f"{_CODECACHE}:compiled_fx_graph_hash", since=(2, 6))
 )
+_MOVING, OLDEST_MOVED_GRAPH = "moving of a graph to another device", (2, 11)
+TRACE_KEY = Patch(_MOVING, Target(f"{_AUTOGRAD_CACHE}:autograd_cache_key", OLDEST_MOVED_GRAPH, NEWEST_INDUCTOR))
+KEY_PICKLER = Patch(
+    _MOVING,
+    Target(f"{_CODECACHE}:FxGraphCachePickler.persistent_id", OLDEST_MOVED_GRAPH, NEWEST_INDUCTOR, is_new=True),
+    is_temporary=True,
+)
+KEY_LINES = Patch(
+    _MOVING,
+    Target(f"{_CODECACHE}:FxGraphCachePickler.debug_lines", OLDEST_MOVED_GRAPH, NEWEST_INDUCTOR),
+    is_temporary=True,
+)
 OLDEST_EARLY_BACKWARD = (2, 11)
 _BACKWARD = "lowering of the backward graph beside the forward"
 AUTOGRAD_COMPILE = Patch(
@@ -441,6 +453,15 @@ READS = [
         "telling of a log's read of the rank from others",
         "torch._dynamo.repro.after_aot:save_graph_repro",
         **_GRAPH_VERSIONS,
+    ),
+    _reads(
+        _MOVING,
+        *(f"{_CODECACHE}:FxGraphHashDetails", f"{_CODECACHE}:get_hash"),
+        *(f"{_INDUCTOR}.output_code:CompiledFxGraph", f"{_INDUCTOR}.triton_bundler:TritonKernelArtifacts"),
+        *(f"{_INDUCTOR}.runtime.hints:DeviceProperties", f"{_INDUCTOR}.cudagraph_utils:BoxedDeviceIndex"),
+        *(f"{_ASYNC_COMPILE}:CompiledTritonKernels", "torch.storage:_load_from_bytes"),
+        since=OLDEST_MOVED_GRAPH,
+        until=NEWEST_INDUCTOR,
     ),
     _reads(
         _BACKWARD,

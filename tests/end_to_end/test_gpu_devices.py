@@ -2,37 +2,28 @@
 
 import os
 import shutil
-import subprocess
 import sys
 
 import pytest
 
-from rig import programs
+from rig import programs, several_devices
 
 RIG = programs.ROOT / "tests" / "rig"
 RANKS = 3
-
-
-def build_library(folder):
-    command = ["gcc", "-O2", "-Wall", "-Werror", "-shared", "-fPIC", RIG / "several_devices.c", "-ldl"]
-    subprocess.run([*command, "-o", folder / "several_devices.so"], check=True)
-    return folder / "several_devices.so"
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("program", ["default", "reduce-overhead", "tuned"])
 def test_a_rank_opens_no_context_on_another_ranks_device_and_has_stocks_loss(cluster, program):
     def job(disable):
-        (contexts := cluster.folder / f"contexts{disable}").mkdir()
-        env = {"LD_PRELOAD": str(library), "TEST_DEVICES": str(RANKS), "TEST_CONTEXTS": str(contexts)}
-        env |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1", "TRITON_LIBCUDA_PATH": ""}
+        (folder := cluster.folder / f"devices{disable}").mkdir()
+        env = several_devices.build(folder, RANKS) | {"TRITON_LIBCUDA_PATH": ""}
         env |= {"COMPILE_ONCE_DISABLE": disable, "PYTHONPATH": os.pathsep.join(sys.path)}
         shutil.rmtree(cluster.folder / "node0", ignore_errors=True)
         programs.run(cluster, *programs.torchrun(RANKS), RIG / "node_program.py", program, env=env)
         losses = [float((cluster.folder / f"loss{rank}").read_text()) for rank in range(RANKS)]
-        return losses, {path.name for path in contexts.glob("[0-9]*")}
+        return losses, {path.name for path in folder.glob("contexts/[0-9]*")}
 
-    library = build_library(cluster.folder)
     (expected, stock_contexts), (losses, contexts) = job("1"), job("0")
     assert contexts == stock_contexts == {f"{rank}-{rank}" for rank in range(RANKS)}
     assert losses == pytest.approx(expected, rel=1e-3)

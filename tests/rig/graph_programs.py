@@ -11,7 +11,7 @@ WIDTH = 12
 
 
 def device():
-    return torch.device("cuda:0" if dist.get_backend() == "nccl" else "cpu")
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else torch.device("cpu")
 
 
 class Block(nn.Module):
@@ -127,7 +127,7 @@ def eval_after_training():
 
 
 def _mesh():
-    return dist.device_mesh.init_device_mesh(device().type, (3,))
+    return dist.device_mesh.init_device_mesh(device().type, (dist.get_world_size(),))
 
 
 ALL = [

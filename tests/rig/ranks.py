@@ -29,11 +29,11 @@ _reservations = deque()
 
 
 @functools.cache
-def _fork_server(preload):
+def _fork_server(preload, variables):
     server = multiprocessing.forkserver.ForkServer()
     server.set_forkserver_preload([preload])
     # Before Python 3.12 the server is not told `sys.path`, and skips in silence what it cannot import.
-    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path), **dict(variables)):
         server.ensure_running()
     return server
 
@@ -142,15 +142,16 @@ class Outcome:
 class Cluster:
     """Its nodes keep their caches from one run to the next."""
 
-    def __init__(self, folder, libcuda, preload="rig.preload"):
-        self.folder, self._libcuda, self._preload = folder, libcuda, preload
+    def __init__(self, folder, libcuda, preload="rig.preload", **at_start):
+        """`at_start` has the variables that must be set before the ranks' Python starts."""
+        self.folder, self._libcuda, self._server = folder, libcuda, (preload, tuple(at_start.items()))
         self._runs = 0  # Scenarios pickle the cluster, and from Python 3.14 an `itertools.count` does not pickle.
 
     def run(self, scenario, ranks=1, nodes=1, *, may_die=(), stand_in=True, env=None, timeout_s=200):
         """Ranks in `may_die` are not waited for, and give `None` if they did not finish."""
         (run := self.folder / f"run{self._runs}").mkdir()
         self._runs += 1
-        connect = _fork_server(self._preload).connect_to_new_process
+        connect = _fork_server(*self._server).connect_to_new_process
         port = free_port()
         variables = self.variables(run) | (env or {})
         if not stand_in:

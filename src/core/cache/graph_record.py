@@ -30,6 +30,7 @@ class GraphRecord:
     graphs: Sequence[str] = ()  # For an entry of AOTAutograd's, the entries of its graphs.
     cost_s: float = 0.0
     sha256: str = ""
+    gpu: int | None = None  # The device index that its graphs have, if they can be moved to another.
 
     def to_bytes(self) -> bytes:
         return json.dumps({"format": FORMAT} | asdict(self)).encode()
@@ -51,6 +52,7 @@ def parse(data: bytes | None) -> GraphRecord | None:
                 graphs=tuple(map(str, fields["graphs"])),
                 cost_s=float(fields["cost_s"]),
                 sha256=str(fields["sha256"]),
+                gpu=None if fields.get("gpu") is None else int(fields["gpu"]),
             )
     return None
 

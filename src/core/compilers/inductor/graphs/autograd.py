@@ -14,12 +14,14 @@ from ....cache.graph_record import GraphRecord
 from ....patches import Patches
 from ....utils.faults import user_code
 from ....utils.log import log
+from ....utils.signals import suppress
 from ... import verify
 from ...context import CompileContext, sharing_context
 from . import cache, comparison, donated_buffers, folder, naming
 from .cache import Found
 from .folder import GraphFile
-from .name import GraphName
+from .moving.key import MakeKey, key_of_entry
+from .name import GraphName, key_in
 from .plain import NotPlain, rank_use
 
 _LABEL = "the tracing of a graph"
@@ -33,7 +35,7 @@ class UsedGraph:
 
     key: str
     entry: str | None
-    operators: frozenset[str]
+    name: GraphName | None
 
 
 @dataclass
@@ -42,10 +44,12 @@ class _Trace:
 
     key: str = ""
     name: GraphName | None = None
-    variant: int = 0  # The first that the archive lacks.
+    entry: str | None = None  # Under which it is archived: the first variant that the archive lacks.
     why_not_plain: str | None = None  # Found while it was traced.
     graphs: dict[str, UsedGraph] = field(default_factory=dict)
     loading: GraphRecord | None = None  # Of the entry that torch has found.
+    copy: GraphFile | None = None  # That entry for this device, until it is known to serve.
+    keys: Sequence[str] = ()  # torch's, of that entry's graphs, in the order of the record.
     to_compare: Any = None  # For `verify`: the entry that it would have found.
 
 
@@ -54,6 +58,7 @@ class _ThreadState(threading.local):
 
     trace: _Trace | None = None
     name_of: Callable[[str], GraphName] | None = None
+    make_key: MakeKey = staticmethod(str)
     last_graph: UsedGraph | None = None
 
 
@@ -63,6 +68,7 @@ _unsaved: list[_Trace] = []
 
 def install(patches: Patches) -> None:
     patches.apply(patch_table.TRACE, _trace)
+    patches.apply(patch_table.TRACE_KEY, _make_key)
     patches.apply(patch_table.TRACE_FIND, _look_up)
     patches.apply(patch_table.TRACE_SAVE, _save)
     patches.on_undo(_unsaved.clear)
@@ -77,17 +83,32 @@ def note_graph(graph: UsedGraph) -> None:
 
 def find_graph(context: CompileContext, key: str, look_up: Callable[[], Found]) -> Found | None:
     """For a graph of the entry that AOTAutograd has found. `None` leaves the look-up to torch."""
-    record = _thread.trace.loading if _thread.trace else None
-    if record is None:
+    trace = _thread.trace
+    record = trace.loading if trace else None
+    if trace is None or record is None:
         files = folder.files_under(key, lambda _: True)
     elif record.graphs:
-        files = folder.files_under(key, lambda each: bool(each and each.entry in record.graphs))
+        files = _named_graphs(context, key, record.graphs[trace.keys.index(key)], record.gpu)
     else:
         files = _old_graphs(context, key, record)
     loaded = cache.load_graph(context, key, files, look_up, "a traced graph")
     if loaded:
         return loaded[0]
     return (None, {}) if record else None
+
+
+def _named_graphs(context: CompileContext, key: str, entry: str, gpu: int | None) -> Iterator[GraphFile]:
+    yield from folder.files_under(key, lambda each: bool(each and each.entry == entry))
+    found = cache.cache_of(context).on_node(cache.entry_key(entry, _LABEL)) if key_in(entry) != key else None
+    if found and (copy := _moved(GraphFile.of_entry(entry, found.files), key, entry, gpu)):
+        folder.keep_copy(key, copy)
+        yield copy
+
+
+def _moved(file: GraphFile, key: str, name: str, gpu: int | None) -> GraphFile | None:
+    with suppress(NotPlain):
+        return cache.on_this_device(file, key, name, gpu)
+    return None
 
 
 def _old_graphs(context: CompileContext, key: str, record: GraphRecord) -> Iterator[GraphFile]:
@@ -105,13 +126,24 @@ def _trace(original: Callable[..., Any], backend: Any, graph: Any, inputs: Seque
         if trace.name and not (use == rank_use.READ_RANK and trace.name.has_rank):
             trace.why_not_plain = f"tracing one {use}"
 
-    outer = _thread.trace, _thread.name_of
+    outer = _thread.trace, _thread.name_of, _thread.make_key
     _thread.trace, _thread.name_of = trace, lambda key: naming.of_trace(key, graph, inputs, backend.kwargs)
     try:
         with rank_use.watching(on_use):
-            return original(backend, graph, inputs, **kwargs)
+            compiled = original(backend, graph, inputs, **kwargs)
+        if trace.copy and not trace.graphs:  # Otherwise one of its graphs did not load, and all was traced again.
+            with context.faults.guard(*_GUARD):
+                folder.keep_copy(trace.key, trace.copy)
+        return compiled
     finally:
-        _thread.trace, _thread.name_of = outer
+        _thread.trace, _thread.name_of, _thread.make_key = outer
+        trace.copy = None
+
+
+def _make_key(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if _thread.trace:
+        _thread.make_key = lambda: str(original(*args, **kwargs)[0])
+    return original(*args, **kwargs)
 
 
 def _look_up(original: Callable[..., Any], key: str, local: bool, *args: Any) -> Any:
@@ -140,10 +172,11 @@ def _find(context: CompileContext, trace: _Trace, key: str, look_up: Callable[[]
         if found is None:
             continue
         entry = found[0] if isinstance(found, tuple) else found
+        trace.entry = file.entry
         if context.settings.verify:
             trace.to_compare = entry if file.entry else None
             return None
-        trace.loading = file.record
+        trace.loading, trace.keys = file.record, list(map(_key_of, _parts_of(entry)))
         if file.record:
             donated_buffers.allow_retain_graph(entry)
         return found
@@ -164,15 +197,19 @@ def _candidates(context: CompileContext, trace: _Trace) -> Iterator[GraphFile]:
         yield file
     if name is None:
         return
-    while cache.can_be_restored(context) and trace.variant < cache.MAX_VARIANTS:
-        key = cache.entry_key(name.entry(trace.variant), _LABEL)
-        entry = shared.get(key)
-        if entry is None:
+    get = shared.get if cache.can_be_restored(context) else shared.on_node
+    entry_key = key_of_entry(name, _thread.make_key)
+    for variant in range(cache.MAX_VARIANTS):
+        entry = name.entry(entry_key, variant)
+        found = get(cache.entry_key(entry, _LABEL))
+        if found is None:
+            trace.entry = entry
             break
-        file = GraphFile.of_entry(key.name, entry.files)
-        if fetch_graphs(file):
-            yield file
-        trace.variant += 1
+        file = GraphFile.of_entry(entry, found.files)
+        if fetch_graphs(file) and (copy := _moved(file, trace.key, str(name), name.gpu)):
+            trace.copy = copy
+            yield copy
+            trace.copy = None
     if name.may_use_old:
         yield from cache.old_files(context, trace.key, str(name))
 
@@ -188,31 +225,41 @@ def _save(original: Callable[..., None], key: str, entry: Any, remote: bool) -> 
     with folder.recording(record):
         original(key, entry, remote)
     if context and record and record.entry:
+        with context.faults.guard(*_GUARD):
+            cache.store_as_entry(key, record.entry)
         cache.keep_for_later_jobs(context, cache.entry_key(record.entry, _LABEL))
 
 
 def _prepare(context: CompileContext, trace: _Trace, entry: Any) -> GraphRecord | None:
     """Returns the record under which the entry is passed on, or `None` if it stays on the node as on stock."""
-    if trace.name is None:
+    if trace.name is None or trace.entry is None:
         return None
     if trace.to_compare is not None:
-        key = cache.entry_key(trace.name.entry(trace.variant), _LABEL)
+        key = cache.entry_key(trace.entry, _LABEL)
         verify.compare(context, key, comparison.of_trace(entry), comparison.of_trace(trace.to_compare))
         return None
     used = trace.graphs | ({_thread.last_graph.key: _thread.last_graph} if _thread.last_graph else {})
-    parts = [part for part in (entry.compiled_fw, entry.compiled_bw) if part is not None]
+    parts = _parts_of(entry)
     graphs = [used.get(_key_of(part)) for part in parts]
     entries = [graph.entry for graph in graphs if graph and graph.entry]
-    if len(entries) < len(parts) or trace.variant == cache.MAX_VARIANTS:
+    if len(entries) < len(parts):
         return None
-    unnamed = {operator for graph in graphs if graph for operator in graph.operators} - trace.name.operators
+    names = [graph.name for graph in graphs if graph and graph.name]
+    gpus = {name.gpu for name in names}
+    if len(gpus) > 1 or trace.name.gpu not in (None, *gpus):  # The record has one index for all of them.
+        return None
+    unnamed = {operator for name in names for operator in name.operators} - trace.name.operators
     if unnamed or trace.why_not_plain:
         _note_not_archived(context, trace.why_not_plain or f"no code that was named shows the use of {min(unnamed)}")
         return None
     for part in parts:
         if hasattr(part, "fx_graph_cache_info"):  # Its lines are for logs, and have settings that came from variables.
             part.fx_graph_cache_info = _key_of(part), []
-    return GraphRecord(str(trace.name), trace.name.entry(trace.variant), str(trace.name.sizes), entries)
+    return GraphRecord(str(trace.name), trace.entry, str(trace.name.sizes), entries, gpu=gpus.pop())
+
+
+def _parts_of(entry: Any) -> list[Any]:
+    return [part for part in (entry.compiled_fw, entry.compiled_bw) if part is not None]
 
 
 def _key_of(part: Any) -> str:

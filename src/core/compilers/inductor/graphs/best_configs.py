@@ -1,7 +1,8 @@
 """Archives the `.best_config` files of a graph's kernels as one entry.
 
 With them Inductor loads only each kernel's winner. Without them it loads every candidate, and the job then reads the
-winners from the archive one by one. So the entry only saves time.
+winners from the archive one by one. So the entry only saves time. The files' names depend on the device index, so
+there is one entry for each of torch's keys.
 
 ::
 
@@ -27,10 +28,10 @@ _RELATIVE_PATH = re.compile(r"\w\w/\w+\.best_config")
 _GUARD = ("archiving a graph's tuning", "a later job reads its winners one by one")
 
 
-def restore(context: CompileContext, entry: str) -> bool:
+def restore(context: CompileContext, entry: str, key: str) -> bool:
     """Call this before Inductor loads the graph. A file that the node already has stays."""
     with context.faults.guard(*_GUARD):
-        if found := context.cache.get(_key_of(entry)):
+        if found := context.cache.get(_key_of(entry + key)):
             for relative, text in parse(found.files[FILE]).items():
                 if not (path := Path(codecache().cache_dir(), relative)).exists():
                     codecache().write_atomic(str(path), text, make_dirs=True)
@@ -38,7 +39,7 @@ def restore(context: CompileContext, entry: str) -> bool:
     return False
 
 
-def expect(context: CompileContext, entry: str, graph: Any) -> None:
+def expect(context: CompileContext, entry: str, key: str, graph: Any) -> None:
     """Note which files the graph's generated kernels will write when they first run.
 
     The user's own kernels are left out. One may need all ranks to time it, and must not be skipped by only some.
@@ -49,7 +50,7 @@ def expect(context: CompileContext, entry: str, graph: Any) -> None:
         hooks = (tuner.save_cache_hook for tuner in tuners if not tuner.custom_kernel)
         caches = (getattr(getattr(hook, "__self__", None), "local_cache", None) for hook in hooks)
         if paths := [Path(cache[1]) for cache in caches if cache]:
-            context.awaited_configs[entry] = paths
+            context.awaited_configs[entry + key] = paths
 
 
 def publish_finished(context: CompileContext) -> None:

@@ -23,7 +23,8 @@ class GraphContents:
         self.operators: set[str] = set()  # Also those that were decomposed.
         self.custom_operators: set[str] = set()
         self.devices: set[str] = set()
-        self.gpus: set[int] = set()
+        self.gpus: list[int] = []  # In the order in which they appear. `lines` has a GPU's place here, not its index.
+        self.texts: set[str] = set()  # The strings among the nodes' arguments.
         self.computes_on_cpu = False
         self.objects: list[Any] = []  # Results of other kinds than plain tensors and numbers.
         self._expressions: dict[Any, str] = {}
@@ -57,8 +58,15 @@ class GraphContents:
         with_offset = any(map(origin.is_custom_operator, called))
         self.lines.append(self._text(node.meta.get(result), with_offset))
         self.lines += [f"{name}: {self._text(node.meta[name])}" for name in _NOTES if name in node.meta]
+        torch.fx.node.map_aggregate((node.args, node.kwargs), self._add_argument)
         if "kernel_idx" in node.kwargs:
             self.lines.append(_tuner_options(node.kwargs["kernel_idx"]))
+
+    def _add_argument(self, value: Any) -> None:
+        if isinstance(value, str):
+            self.texts.add(value)
+        elif isinstance(value, torch.device):
+            self._device(value)
 
     def _add_operator(self, operator: Any) -> None:
         """By name, since a node's `meta` may hold a copy."""
@@ -79,7 +87,9 @@ class GraphContents:
             return self._joined(value, with_offset)
         if isinstance(value, dict):
             return self._joined(sorted(value.items(), key=lambda item: str(item[0])), with_offset)
-        if not isinstance(value, int | float | str | None | torch.dtype | torch.device):
+        if isinstance(value, torch.device):
+            return self._device(value)
+        if not isinstance(value, int | float | str | None | torch.dtype):
             self.objects.append(value)
         return stable_repr(value)
 
@@ -88,8 +98,6 @@ class GraphContents:
 
     def _tensor(self, tensor: torch.Tensor, with_offset: bool) -> str:
         self.devices.add(tensor.device.type)
-        if tensor.device.type == "cuda":
-            self.gpus.add(tensor.device.index)
         self.computes_on_cpu |= tensor.device.type == "cpu" and tensor.dim() > 0
         layout: Any = tensor.layout
         if hasattr(tensor, "__tensor_flatten__"):
@@ -97,7 +105,14 @@ class GraphContents:
             layout = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
         elif tensor.layout is torch.strided:
             layout = (*tensor.stride(), tensor.storage_offset()) if with_offset else tensor.stride()
-        return f"{tensor.dtype} {tensor.device} {self._joined(tensor.shape)} {self._text(layout)}"
+        return f"{tensor.dtype} {self._device(tensor.device)} {self._joined(tensor.shape)} {self._text(layout)}"
+
+    def _device(self, device: torch.device) -> str:
+        if device.type != "cuda" or device.index is None:
+            return str(device)
+        if device.index not in self.gpus:
+            self.gpus.append(device.index)
+        return f"GPU {self.gpus.index(device.index)}"
 
     def _expression(self, node: Any) -> str:
         if not hasattr(node, "shape_env"):  # The ragged size of a nested tensor.

@@ -1,5 +1,8 @@
 """The node's graphs. They are kept only in Inductor's own folder, so deleting that has the effect that it has on stock.
 
+An entry that serves all devices is kept under its own key, as it was made. Each device that has used it has a moved
+copy under torch's key.
+
 Inductor takes any file under its key whose guards hold. Ranks with one key can need different files, so it is shown
 one file at a time.
 """
@@ -95,6 +98,12 @@ def put(key: str, data: bytes, record: GraphRecord) -> None:
     cache = autograd_cache if is_autograd_key(key) else codecache().FxGraphCache
     with suppress(OSError), recording(record):  # A later look-up then fetches it again.
         cache._write_to_local_cache(key, data)
+
+
+def keep_copy(key: str, file: GraphFile) -> None:
+    """Keep an entry's graph under another key too: the entry's, or torch's for a device."""
+    if file.record and not any(files_under(key, lambda record: bool(record and record.entry == file.entry))):
+        put(key, file.data, file.record)
 
 
 @contextlib.contextmanager

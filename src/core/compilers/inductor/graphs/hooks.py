@@ -16,6 +16,7 @@ from .. import bundles
 from . import autograd, backward, folder, lowering
 from .cache import Found
 from .lowering import Lowering
+from .moving.key import MakeKey
 
 _GUARD = ("sharing a graph", "this rank lowers it for itself")
 _NEEDED = (
@@ -52,8 +53,7 @@ def _compile(original: Callable[..., Any], graph: Any, inputs: Any, /, *args: An
                 _begin_lowering(state)
             compiled = original(graph, inputs, *args, **options)
     if state.key:
-        operators = state.name.operators if state.name else frozenset()
-        autograd.note_graph(autograd.UsedGraph(state.key, state.entry, operators))
+        autograd.note_graph(autograd.UsedGraph(state.key, state.entry, state.name))
     return compiled
 
 
@@ -71,11 +71,14 @@ def _begin_lowering(state: Lowering) -> None:
 
 
 def _prepare_key(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def make_key() -> str:
+        return str(original(*args, **kwargs)[0][0])
+
     key_and_lines, facts = original(*args, **kwargs)
     if state := lowering.current():
         with state.context.faults.guard(*_GUARD):
             _note_key(state, key_and_lines, facts.get("cache_bypass_reason"))
-            _name_graph(state, key_and_lines[0] if key_and_lines else None, facts.get("cache_bypass_reason"))
+            _name_graph(state, key_and_lines[0] if key_and_lines else None, make_key, facts.get("cache_bypass_reason"))
         if backward.is_early() and not state.name:
             raise backward.Done
         if not key_and_lines:
@@ -90,7 +93,7 @@ def _note_key(state: Lowering, key_and_lines: tuple[str, list[str]] | None, bypa
         state.why_uncached = f"torch does not cache it ({bypass})"
 
 
-def _name_graph(state: Lowering, key: str | None, bypass: str | None) -> None:
+def _name_graph(state: Lowering, key: str | None, make_key: MakeKey, bypass: str | None) -> None:
     settings = state.context.settings
     has_local_cache = sys.modules["torch._inductor.config"].fx_graph_cache
     if not has_local_cache or not (settings.share_graphs or settings.verify):
@@ -100,7 +103,7 @@ def _name_graph(state: Lowering, key: str | None, bypass: str | None) -> None:
     elif key is None:
         state.note_not_shared(f"torch does not cache them ({printable(str(bypass))})")
     else:
-        state.set_key(key)
+        state.set_key(key, make_key)
 
 
 def _is_complete() -> bool:

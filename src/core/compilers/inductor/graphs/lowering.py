@@ -10,7 +10,6 @@
 import contextlib
 import dataclasses
 import pickle
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -25,10 +24,10 @@ from ...context import CompileContext
 from ...watchdog import Watchdog
 from .. import compile_tasks
 from ..pending_work import is_gpu_idle
-from ..sources import identity_of
 from . import backward, best_configs, cache, comparison, demand, donated_buffers, folder, miss_reasons, naming
 from .cache import Found
 from .folder import GraphFile
+from .moving.key import MakeKey, key_of_entry
 from .name import GraphName
 from .plain import NotPlain, rank_use
 
@@ -79,6 +78,8 @@ class Lowering:
         direction = "backward" if self.options.get("is_backward") else "forward"
         self.label = printable(f"the {direction} graph of {miss_reasons.function_of(self.graph)}")
         self._build: Build | None = None
+        self._make_key: MakeKey = str
+        self._entry_key: str | None = None
         self._why_missed = self._why_not_shared = ""
         self._cache, self._peers = cache.cache_of(self.context), self.context.peers
         self._claim: tuple[Build, Watchdog] | None = None
@@ -100,18 +101,20 @@ class Lowering:
                 _thread.lowering = outer
                 self.end_claim(RuntimeError("Inductor did not save the graph, or it is too large to send"))
 
-    def set_key(self, key: str) -> None:
+    def set_key(self, key: str, make_key: MakeKey) -> None:
         try:
             if self.context.settings.share_graphs:
                 self.name = naming.of_graph(key, self.graph, self.options)
         except NotPlain as reason:
             self.note_not_shared(str(reason))
-        self.key = key
+        self.key, self._make_key = key, make_key
 
     def find(self, look_up: LookUp) -> Found:
         """The graph, or a miss after which this rank lowers it."""
         assert self.key
         if self.context.settings.verify:
+            if self.name:
+                self._entry_key = key_of_entry(self.name, self._make_key)  # Lowering changes the graph.
             return None, {}
         if found := self._load(cache.files_for(self.context, self.key, self.name), look_up):
             return found
@@ -121,11 +124,12 @@ class Lowering:
         if remote[0] is not None or not self.name:
             return remote
         has_peers = self._peers.are_connected()
-        # The archive is asked first. A rank that saw the graph claimed for that would lower the backward meanwhile.
-        if (cache.can_be_restored(self.context) or not has_peers) and (found := self._restore(look_up)):
-            return found
-        if has_peers and (found := self._receive_or_claim(look_up)):
-            return found
+        with self._unless_immovable():
+            # The archive comes first. A rank that saw the graph claimed for that would lower the backward meanwhile.
+            if (cache.can_be_restored(self.context) or not has_peers) and (found := self._restore(look_up)):
+                return found
+            if has_peers and (found := self._receive_or_claim(look_up)):
+                return found
         return remote
 
     def claim_early(self, look_up: LookUp) -> Found:
@@ -157,18 +161,19 @@ class Lowering:
     def compare_or_claim(self, lowered: Any) -> bool:
         """For `verify`, after lowering. Returns `False` if there is no other graph, so that this one is the job's."""
         assert self.name
-        for key in self._variants():
-            outcome = self._cache.get_or_claim(key, self._scope)
-            if isinstance(outcome, Build):
-                self._hold(outcome, on_tick=lambda: None)
-                return False
-            file = GraphFile.of_entry(key.name, outcome.files)
-            received = pickle.loads(file.data)
-            if comparison.guards_hold(received, self.inputs):
-                same_sizes = bool(file.record and file.record.sizes == str(self.name.sizes))
-                own, theirs = (comparison.of_graph(each, same_sizes=same_sizes) for each in (lowered, received))
-                verify.compare(self.context, key, own, theirs)
-                return True
+        with self._unless_immovable():
+            for key in self._variants():
+                outcome = self._cache.get_or_claim(key, self._scope)
+                if isinstance(outcome, Build):
+                    self._hold(outcome, on_tick=lambda: None)
+                    return False
+                file = self._file_of(key, outcome)
+                received = pickle.loads(file.data)
+                if comparison.guards_hold(received, self.inputs):
+                    same_sizes = bool(file.record and file.record.sizes == str(self.name.sizes))
+                    own, theirs = (comparison.of_graph(each, same_sizes=same_sizes) for each in (lowered, received))
+                    verify.compare(self.context, key, own, theirs)
+                    return True
         return False
 
     def record(self) -> GraphRecord | None:
@@ -180,12 +185,16 @@ class Lowering:
                 self.entry = None
         if not self.name:
             return None
-        return GraphRecord(str(self.name), self.entry, str(self.name.sizes), cost_s=time.monotonic() - self._began_at)
+        cost_s = time.monotonic() - self._began_at
+        return GraphRecord(str(self.name), self.entry, str(self.name.sizes), cost_s=cost_s, gpu=self.name.gpu)
 
     def publish(self, lowered: Any) -> None:
         """Call this once Inductor has saved the graph."""
+        assert self.key
+        if self.entry:
+            cache.store_as_entry(self.key, self.entry)
         if self.entry and cache.is_archived(self.context):
-            best_configs.expect(self.context, self.entry, lowered)
+            best_configs.expect(self.context, self.entry, self.key, lowered)
         if not self._claim:
             if self.entry:
                 cache.keep_for_later_jobs(self.context, cache.entry_key(self.entry, self.label))
@@ -195,7 +204,7 @@ class Lowering:
         is_awaited = self._peers.count(build.key.name, 0) > 0 or backward.is_early()
         if saved and (is_awaited or cache.is_archived(self.context)):
             build.publish(saved.files)
-        elif saved or not self.entry:  # With a key for each device, no other rank may ever ask for it.
+        elif saved or not self.entry:  # It may be that no other rank ever asks for it.
             build.offer()
 
     def end_claim(self, error: BaseException | None) -> None:
@@ -249,7 +258,21 @@ class Lowering:
         return cache.old_files(self.context, self.key, str(self.name), old_key)
 
     def _load_entry(self, key: EntryKey, entry: Entry, look_up: LookUp) -> Found | None:
-        return self._load([GraphFile.of_entry(key.name, entry.files)], look_up)
+        assert self.key
+        folder.keep_copy(self.key, file := self._file_of(key, entry))
+        return self._load([file], look_up)
+
+    def _file_of(self, key: EntryKey, entry: Entry) -> GraphFile:
+        assert self.key and self.name
+        return cache.on_this_device(GraphFile.of_entry(key.name, entry.files), self.key, str(self.name), self.name.gpu)
+
+    @contextlib.contextmanager
+    def _unless_immovable(self) -> Iterator[None]:
+        """If the job's graph cannot be moved to this rank's device, the block ends, and the rank keeps to its own."""
+        try:
+            yield
+        except NotPlain as reason:
+            leave_to_every_rank(str(reason))
 
     def _look_up_remote(self, look_up: LookUp) -> Found:
         """With nothing on the node to find, Inductor asks the user's remote cache, if there is one."""
@@ -270,8 +293,6 @@ class Lowering:
     def _receive_or_claim(self, look_up: LookUp) -> Found | None:
         """Returns `None` if this rank is to lower the graph."""
         may_claim = is_gpu_idle()  # Otherwise the GPU may be waiting for a peer, which would then wait for our claim.
-        if may_claim:
-            self._split_tuning()
         variants = self._variants()
         for key in variants:
             build = self._cache.try_claim(key, self._scope) if may_claim else None
@@ -313,17 +334,6 @@ class Lowering:
 
     def _variant(self, number: int) -> EntryKey:
         assert self.name
-        self.entry = self.name.entry(number)
+        self._entry_key = self._entry_key or key_of_entry(self.name, self._make_key)
+        self.entry = self.name.entry(self._entry_key, number)
         return cache.entry_key(self.entry, self.label)
-
-    def _split_tuning(self) -> None:
-        """Under `max_autotune`, ranks wait for each other's timings even if their keys differ by device.
-
-        So the second rank to get here begins with the backward.
-        """
-        config = sys.modules["torch._inductor.config"]
-        if (config.max_autotune or config.max_autotune_gemm) and backward.can_go_first():
-            shapes = [(each.shape, each.dtype) for each in self.inputs if hasattr(each, "shape")]
-            name = identity_of(f"{self.graph.graph}{shapes}")
-            if self._peers.count(f"forward-{name}") == 2:
-                raise backward.GoFirst

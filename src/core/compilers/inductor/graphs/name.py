@@ -16,18 +16,25 @@ class GraphName:
     sizes: Mapping[str, int]
     operators: frozenset[str]  # The custom ones.
     may_use_old: bool  # Whether torch's key, which is all that version 1 had, is enough for it.
+    gpu: int | None  # The index of the graph's GPU, if the graph can be moved to another.
     has_rank: bool = False
 
     def __str__(self) -> str:
-        rounded = [(size - 1).bit_length() for size in self.sizes.values()]  # To a power of two, as Inductor does.
-        return f"{self.for_any_size()}{digest_parts(rounded)[:8]}"
+        return f"{self.for_any_size()}{self._of_sizes()}"
 
     def for_any_size(self) -> str:
         return f"{GRAPH}{self.key}-{self.digest}-"
 
-    def entry(self, variant: int) -> str:
-        """Graphs of one name can have different guards on their shapes. They are numbered as they are made."""
-        return f"{self}-{variant}"
+    def entry(self, key: str, variant: int) -> str:
+        """`key` leaves out the index of a graph that can be moved.
+
+        Graphs of one name can have different guards on their shapes. They are numbered as they are made.
+        """
+        return f"{GRAPH}{key}-{self.digest}-{self._of_sizes()}-{variant}"
+
+    def _of_sizes(self) -> str:
+        rounded = [(size - 1).bit_length() for size in self.sizes.values()]  # To a power of two, as Inductor does.
+        return digest_parts(rounded)[:8]
 
 
 def key_in(entry: str) -> str:

@@ -18,6 +18,7 @@ from ...autotune.conditions import of_environment
 from ...triton import backend_changes
 from . import donated_buffers
 from .contents import GraphContents
+from .moving.key import only_gpu
 from .name import GraphName, digest_parts
 from .plain import NotPlain, origin, registrations, settings
 from .plain.python_code import PythonCode
@@ -42,8 +43,9 @@ def of_graph(key: str, graph: Any, options: Mapping[str, Any]) -> GraphName:
     _add_registrations(python, foreign)
     operators = frozenset(contents.custom_operators)
     donated = donated_buffers.indices() if options.get("is_backward") else None
-    digest = digest_parts([*_common_parts(contents, decompositions), python.digest(), donated])
-    return GraphName(key, digest, contents.sizes(), operators, may_use_old=contents.is_static() and not operators)
+    gpu, may_use_old = only_gpu(contents), contents.is_static() and not operators
+    digest = digest_parts([*_common_parts(contents, decompositions, gpu), python.digest(), donated])
+    return GraphName(key, digest, contents.sizes(), operators, may_use_old, gpu)
 
 
 def of_trace(key: str, graph: Any, inputs: Sequence[Any], backend: Mapping[str, Any]) -> GraphName:
@@ -63,12 +65,14 @@ def of_trace(key: str, graph: Any, inputs: Sequence[Any], backend: Mapping[str, 
         for operator, function in decompositions.items() if python.operators else ():
             if str(operator) in python.operators:
                 python.add(function, f"the decomposition of {operator}")
-    parts = [*_common_parts(contents, decompositions), python.digest(), list(map(str, foreign)), _tracing_state()]
+    is_torchs_own = not (python.has_foreign or foreign)
+    # Other Python may read the index while it is traced, and put it into the graph as a mere number.
+    gpu = only_gpu(contents) if is_torchs_own and not python.is_distributed else None
+    parts = [*_common_parts(contents, decompositions, gpu), python.digest(), list(map(str, foreign)), _tracing_state()]
     if python.is_distributed:  # Tracing puts in the rank's shard, and the names of its groups.
         parts.append(process_group.layout())
-    may_use_old = contents.is_static() and not (python.has_foreign or foreign)
-    operators = frozenset(python.operators)
-    return GraphName(key, digest_parts(parts), contents.sizes(), operators, may_use_old, python.is_distributed)
+    operators, may_use_old = frozenset(python.operators), contents.is_static() and is_torchs_own
+    return GraphName(key, digest_parts(parts), contents.sizes(), operators, may_use_old, gpu, python.is_distributed)
 
 
 def _add_registrations(python: PythonCode, foreign: Sequence[registrations.Registration]) -> None:
@@ -104,12 +108,13 @@ def _identity_of(value: Any) -> Any:
     return value
 
 
-def _common_parts(contents: GraphContents, decompositions: Mapping[Any, Any]) -> list[object]:
+def _common_parts(contents: GraphContents, decompositions: Mapping[Any, Any], gpu: int | None) -> list[object]:
     backends: Any = torch.backends
     has_precisions = patch_table.version_of("torch") >= (2, 9)  # From then on, `allow_tf32` can raise.
     tf32 = backends.cudnn.conv.fp32_precision if has_precisions else backends.cudnn.allow_tf32
     state = torch.get_default_dtype(), backends.cudnn.enabled, backends.mkldnn.enabled, tf32
-    return [contents.lines, contents.ranges(), registrations.torchs_own(decompositions), state, _machine(contents)]
+    graph = contents.lines, contents.ranges(), contents.gpus if gpu is None else "any GPU"
+    return [graph, registrations.torchs_own(decompositions), state, _machine(contents)]
 
 
 def _tracing_state() -> list[object]:
@@ -127,7 +132,7 @@ def _machine(contents: GraphContents) -> list[object]:
     parts: list[object] = [of_environment()]
     if contents.gpus and device.is_cuda():
         # Triton's driver is not asked, since a graph that has no kernel does not need it to work.
-        for properties in map(torch.cuda.get_device_properties, sorted(contents.gpus)):
+        for properties in map(torch.cuda.get_device_properties, contents.gpus):
             parts += [properties.name, properties.multi_processor_count]
     elif sys.modules["torch._inductor.config"].cpu_backend == "triton":
         parts.append(device.model())

@@ -1,0 +1,132 @@
+"""Programs that put the device index into Inductor's code in different ways. Each gives its results, on the CPU."""
+
+from pathlib import Path
+from unittest import mock
+
+import torch
+import triton
+import triton.language as tl
+from torch import nn
+
+from . import inductor
+from .graph_programs import Block, batch, device, train
+from .ranks import wait_until
+
+
+@triton.jit
+def add_one(x, size, BLOCK: tl.constexpr):
+    """It has words that the code around it must not have: cuda:1, stream1."""
+    stream1 = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(x + stream1, tl.load(x + stream1, stream1 < size) + 1, stream1 < size)
+
+
+def dropout():
+    return train(nn.Sequential(Block(21.0), nn.LayerNorm(12), nn.Dropout(0.5)).to(device()))
+
+
+def dynamic_shapes():
+    torch._dynamo.mark_dynamic(x := batch(5), 0)
+    return train(Block(23.0), x)
+
+
+def constants():
+    """One is made on the GPU, and one is copied there. `randperm` takes the device as an argument."""
+
+    def function(x):
+        on_gpu, copied = torch.tensor(values, device=x.device), torch.tensor(values[::-1]).to(x.device)
+        return x * on_gpu + copied + torch.randperm(12, device=x.device)
+
+    values = [float(number) for number in range(12)]
+    return [torch.compile(function, mode=mode)(batch()).cpu() for mode in ("default", "reduce-overhead")]
+
+
+def no_inputs():
+    return [torch.compile(lambda: torch.arange(40, device="cuda") * 2)().cpu()]
+
+
+def users_kernel():
+    def function(x):
+        tuned[lambda meta: (triton.cdiv(48, meta["BLOCK"]),)](y := x * 2, 48)
+        add_one[(1,)](y, 48, BLOCK=64)
+        return y
+
+    tuned = triton.autotune([triton.Config({"BLOCK": size}) for size in (16, 32)], [], restore_value=["x"])(add_one)
+    return [torch.compile(function)(batch()).cpu()]
+
+
+def cooperative_reduction():
+    """Its semaphores are named after the device."""
+    compiled = torch.compile(lambda x: x.sin().sum(), options={"triton.cooperative_reductions": True})
+    return [compiled(torch.ones(1 << 20, device=device())).cpu()]
+
+
+def flex_attention():
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    heads = [torch.randn(1, 2, 128, 16).to(device()).requires_grad_() for _ in range(3)]
+    mask = create_block_mask(lambda batch, head, row, column: row >= column, None, None, 128, 128, device=device())
+    torch.compile(flex_attention)(*heads, block_mask=mask).sum().backward()
+    return [each.grad.cpu() for each in heads]
+
+
+def checkpointed_dropout():
+    from torch.utils.checkpoint import checkpoint
+
+    class Checkpointed(Block):
+        def forward(self, x):
+            return self.down(checkpoint(lambda x: nn.functional.dropout(self.up(x)).sin(), x, use_reentrant=False))
+
+    return train(Checkpointed(22.0))
+
+
+def two_gpus():
+    return [torch.compile(lambda x: x.sin().to("cuda:5").cos())(batch()).cpu()]
+
+
+def text_that_names_a_gpu():
+    """The text is rank 0's device on every rank."""
+
+    @torch.library.custom_op("tests::labelled", mutates_args=())
+    def labelled(x: torch.Tensor, device: str) -> torch.Tensor:
+        return x.new_tensor([ord(letter) for letter in device], device="cpu").to(x.device)
+
+    labelled.register_fake(lambda x, device: x.new_empty(len(device)))
+    return [torch.compile(lambda x: labelled(x.sin(), "device(type='cuda', index=1)"))(batch()).cpu()]
+
+
+def unknown_place():
+    """As a later torch might write it."""
+    from torch._inductor.codegen.cuda.device_op_overrides import CUDADeviceOpOverrides
+
+    with mock.patch.object(CUDADeviceOpOverrides, "set_device", lambda _, index: f"torch._C._cuda_setDevice({index})"):
+        return train(Block(24.0))
+
+
+def index_in_a_backward():
+    """AOTAutograd traces the operator's Python, and its key has only the operator's name."""
+
+    @torch.library.custom_op("tests::doubled", mutates_args=())
+    def doubled(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    doubled.register_fake(torch.empty_like)
+    doubled.register_autograd(lambda _, gradient: gradient * (gradient.device.index + 2))
+    torch.compile(lambda x: doubled(x).sin())(x := batch().requires_grad_()).sum().backward()
+    return [x.grad.cpu()]
+
+
+def forward_that_waits_for_backward():
+    """Its forward is lowered only once another rank has begun the backward."""
+
+    def before(direction):
+        Path(direction).touch()
+        wait_until(Path("backward").exists)
+
+    inductor.watch_lowerings(before)
+    return train(Block(25.0))
+
+
+def templates():
+    x = torch.randn(64, 64).half().to(device())
+    options = {"max_autotune_gemm": True, "max_autotune_gemm_backends": "TRITON"}
+    return [torch.compile(lambda x: (x @ x).relu(), options=options)(x).cpu()]
