@@ -49,7 +49,8 @@ test-kernels: $(VENVS)/kernels/.ready
 	$(<D)/bin/python $(PYTEST) -m kernels tests/other_compilers tests/end_to_end/test_fallbacks.py
 
 GPU_TESTS = tests/end_to_end/test_gpu.py tests/end_to_end/test_gpu_autotune.py tests/end_to_end/test_gpu_devices.py \
-	tests/end_to_end/test_cold_start.py tests/end_to_end/test_graphs.py tests/callbacks/test_transformers.py
+	tests/end_to_end/test_cold_start.py tests/end_to_end/test_graphs.py tests/end_to_end/test_devices.py \
+	tests/callbacks/test_transformers.py
 
 test-gpu: $(VENVS)/gpu/.ready
 	$(<D)/bin/python $(PYTEST) -m "gpu and not whole_gpu" $(GPU_TESTS)

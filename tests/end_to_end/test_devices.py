@@ -10,7 +10,7 @@ import shutil
 import pytest
 
 from rig import device_jobs, device_programs, fake_cuda, graph_programs, models, several_devices
-from rig.device_jobs import lowerings, of_each_rank, run
+from rig.device_jobs import assert_same_code, lowerings, of_each_rank, run
 from rig.ranks import Cluster
 from rig.stack import TORCH
 
@@ -22,6 +22,7 @@ PLAIN = {
     device_programs.constants: 2,
     device_programs.no_inputs: 1,
     device_programs.users_kernel: 1,
+    device_programs.template: 1,
     device_programs.cooperative_reduction: 1,
     device_programs.dynamic_shapes: 2,
     graph_programs.ddp_with_buckets: 4,
@@ -29,7 +30,6 @@ PLAIN = {
 }
 SLOW_TO_COMPILE = {
     device_programs.flex_attention: 2,
-    device_programs.templates: 1,
     device_programs.checkpointed_dropout: 2,
     graph_programs.ddp: 2,
     graph_programs.fsdp2: 2,
@@ -57,15 +57,8 @@ def fake_node(cluster, libcuda, fake_variables):
 
 
 @pytest.fixture
-def gpu_node(cluster, libcuda, request):
-    import os
-
-    return Cluster(
-        cluster.folder,
-        libcuda,
-        "rig.preload_inductor",
-        **request.getfixturevalue("fake_variables" if os.environ.get("REHEARSE") else "gpu_variables"),
-    )
+def gpu_node(cluster, libcuda, gpu_variables):
+    return Cluster(cluster.folder, libcuda, "rig.preload_inductor", **gpu_variables)
 
 
 def compare_with_stock(node, programs):
@@ -76,7 +69,7 @@ def compare_with_stock(node, programs):
     stock = run(node, programs, disable=True)
     ours.assert_compiled_once()
     assert not ours.warnings + verified.warnings
-    assert not device_jobs.differences_in_code(ours, stock)
+    assert_same_code(ours, stock)
     for (_, figures, _), (results, checked, _) in zip(ours, verified, strict=True):
         assert not figures.not_shared and not figures.fallbacks and not checked.not_shared
         assert not checked.differences and checked.verified >= sum(len(each.code) for each in results.values())
@@ -105,7 +98,8 @@ def test_an_archive_from_one_process_spares_other_devices_the_tracing_and_holds_
 
     device_jobs.forget_graphs(fake_node)
     _, own = (run(fake_node, programs, devices=[12]) for _ in range(2))
-    assert not device_jobs.differences_in_code(moved, own) and moved[0][2] == own[0][2]
+    assert_same_code(moved, own)
+    assert moved[0][2] == own[0][2]
     assert not [path for path in device_jobs.differences_in_files(moved, own) if not re.search(MAY_DIFFER, path)]
 
 
@@ -115,7 +109,8 @@ def test_a_graph_whose_index_cannot_be_moved_is_lowered_by_each_rank(fake_node):
     device_jobs.forget_graphs(fake_node)
     stock = run(fake_node, programs, disable=True)
     assert lowerings(ours) == lowerings(stock) and not any(lowerings(warm).values()) and not ours.warnings
-    assert not device_jobs.differences_in_code(ours, stock) and not device_jobs.differences_in_code(warm, stock)
+    assert_same_code(ours, stock)
+    assert_same_code(warm, stock)
     assert any("'_cuda_setDevice'" in reason for _, figures, _ in ours for reason in figures.not_shared)
 
 
@@ -123,7 +118,7 @@ def test_a_graph_with_python_that_may_read_the_index_is_traced_on_each_device(fa
     programs = [device_programs.index_in_a_backward]
     _, ours = (run(fake_node, programs, devices=[index], archive=fake_node.folder / "archive") for index in (1, 12))
     device_jobs.forget_graphs(fake_node)
-    assert not device_jobs.differences_in_code(ours, run(fake_node, programs, devices=[12], disable=True))
+    assert_same_code(ours, run(fake_node, programs, devices=[12], disable=True))
     assert of_each_rank(ours, "lowered") == [{"index_in_a_backward": ["backward"]}]
 
 

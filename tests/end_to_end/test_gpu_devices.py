@@ -1,6 +1,7 @@
 """A node on which rank N has `cuda:N`, on one real GPU that `rig/several_devices.c` shows as several."""
 
 import os
+import re
 import shutil
 import sys
 
@@ -27,3 +28,25 @@ def test_a_rank_opens_no_context_on_another_ranks_device_and_has_stocks_loss(clu
     (expected, stock_contexts), (losses, contexts) = job("1"), job("0")
     assert contexts == stock_contexts == {f"{rank}-{rank}" for rank in range(RANKS)}
     assert losses == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.gpu
+def test_an_unedited_script_on_nccl_is_activated_by_the_variable(cluster):
+    def job(auto):
+        (folder := cluster.folder / f"devices{auto}").mkdir()
+        env = several_devices.build(folder, RANKS) | {"TRITON_LIBCUDA_PATH": "", "COMPILE_ONCE_AUTO": auto}
+        shutil.rmtree(cluster.folder / "node0", ignore_errors=True)
+        script = [
+            "sh",
+            "-c",
+            'NCCL_HOSTID=node$RANK exec "$@"',
+            "-",
+            sys.executable,
+            programs.EXAMPLES / "plain_ddp.py",
+        ]
+        output = programs.run(cluster, *programs.torchrun(RANKS), "--no-python", *script, env=env)
+        return output, [float(loss) for loss in re.findall(r"last loss (\S+)", output)]
+
+    (_, expected), (output, losses) = job("0"), job("1")
+    assert re.search(rf"{RANKS} ranks: [1-9]\d* kernels compiled, [1-9]\d* received.* 0 fallbacks", output)
+    assert len(losses) == RANKS and losses == pytest.approx(expected, rel=1e-3)

@@ -9,6 +9,7 @@ import os
 import pickle
 import re
 import shutil
+import zlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
@@ -28,7 +29,7 @@ VARIABLES = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "HF_HUB_OFFLINE": "1", "CUBLA
 class Result:
     """Of one program on one rank."""
 
-    values: list
+    values: list  # The sum and a checksum of each tensor.
     traced: int
     lowered: list
     code: list
@@ -51,13 +52,11 @@ def of_each_rank(outcome, field):
     return [{name: getattr(result, field) for name, result in results.items()} for results, *_ in outcome]
 
 
-def differences_in_code(one, other):
-    found = []
+def assert_same_code(one, other):
     for ours, theirs in zip(of_each_rank(one, "code"), of_each_rank(other, "code"), strict=True):
         for name in ours:
             lines = difflib.unified_diff(*(list(itertools.chain(*each[name])) for each in (ours, theirs)), n=0)
-            found += [f"{name}: {line[:300]}" for line in lines if not line.startswith(("@@", "+++", "---"))]
-    return "\n".join(found[:20])
+            assert ours[name] == theirs[name], "\n".join([name, *itertools.islice(lines, 12)])
 
 
 def differences_in_files(one, other):
@@ -76,8 +75,11 @@ def lowerings(outcome):
 
 
 def _rank(rank, programs, devices, settings):
+    from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
+
     torch.cuda.set_device(devices[rank.index])
     torch.backends.cudnn.deterministic = True
+    _set_triton_ptxas_path()  # Stock does that only after it has put a digest of the assembler into its code.
     if fake_cuda.is_loaded():
         fake_cuda.avoid_cudnn()
     results, counters = {}, torch._dynamo.utils.counters
@@ -88,7 +90,7 @@ def _rank(rank, programs, devices, settings):
             torch.manual_seed(0)
             torch._dynamo.reset()
             counters.clear()
-            values = [each.tolist() for each in program()]
+            values = [(each.sum().item(), zlib.crc32(each.numpy().tobytes())) for each in program()]
             results[program.__name__] = Result(
                 values, counters["aot_autograd"]["autograd_cache_miss"], lowered[:], code[:], saved[:]
             )

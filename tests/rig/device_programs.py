@@ -126,7 +126,7 @@ def forward_that_waits_for_backward():
     return train(Block(25.0))
 
 
-def templates():
-    x = torch.randn(64, 64).half().to(device())
+def template():
+    x = torch.randn(16, 16).half().to(device())
     options = {"max_autotune_gemm": True, "max_autotune_gemm_backends": "TRITON"}
     return [torch.compile(lambda x: (x @ x).relu(), options=options)(x).cpu()]

@@ -29,6 +29,7 @@ TIMM = {
 
 def program(name):
     def run():
+        torch.use_deterministic_algorithms(True, warn_only=True)  # Or an embedding's gradient would vary between runs.
         model, loss_of = _of_timm(name) if name in TIMM else _of_transformers(name)
         (loss := loss_of(torch.compile(model.to(device()).train()))).backward()
         return [loss.detach().cpu(), *(each.grad.cpu() for each in model.parameters() if each.grad is not None)]
@@ -42,8 +43,7 @@ def _of_transformers(name):
 
     head, sizes = TRANSFORMERS[name]
     model = getattr(transformers, f"AutoModelFor{head}").from_config(transformers.AutoConfig.for_model(name, **sizes))
-    # No token comes twice, since the order in which its gradients were added would vary.
-    tokens = (torch.randperm(128) + 3).view(2, 64).to(device())
+    tokens = torch.randint(3, 256, (2, 64)).to(device())
     return model, lambda model: model(input_ids=tokens, labels=tokens).loss
 
 

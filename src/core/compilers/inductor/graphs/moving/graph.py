@@ -56,7 +56,7 @@ def _move_code(graph: Any, mover: CodeMover) -> None:
     launchers = _launchers_of(graph)
     known = [each for each in launchers if each.cache_key in keys]
     launchers[:] = [dataclasses.replace(each, cache_key=keys[each.cache_key]) for each in known]
-    for tuner in (each.kernel for each in launchers):
+    for tuner in (each.kernel for each in launchers if each.kernel.filename):  # A template has none.
         tuner.filename, tuner.kernel_hash = rename_files(tuner.filename, files), rename_files(tuner.kernel_hash, files)
 
 
