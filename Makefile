@@ -14,7 +14,7 @@ UV = $(VENVS)/uv/bin/uv
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-all test-composer test-legacy test-foundry test-gpu test-nfs test-chaos
-.PHONY: test-kernels test-launchers test-twins test-versions lint benchmark
+.PHONY: test-previous test-kernels test-launchers test-twins test-versions lint benchmark
 .NOTPARALLEL:
 
 demo: $(VENVS)/current/.ready
@@ -26,7 +26,7 @@ test: $(VENVS)/current/.ready
 test-slow: $(VENVS)/current/.ready $(VENVS)/servers
 	$(<D)/bin/python $(PYTEST) -m "$(ON_CPU) and slow"
 
-test-all: test test-slow test-composer test-legacy test-kernels
+test-all: test test-slow test-composer test-legacy test-previous test-kernels
 
 # The stack between the newest and the oldest runs what only it can, and the tests that run on every version.
 test-composer: TESTS = tests/callbacks/test_composer.py tests/callbacks/test_transformers.py \
@@ -38,6 +38,9 @@ test-composer: TESTS = tests/callbacks/test_composer.py tests/callbacks/test_tra
 
 test-composer test-legacy: test-%: $(VENVS)/%/.ready
 	$(<D)/bin/python $(PYTEST) -m "$(EVERY_STACK)" $(TESTS)
+
+test-previous: $(VENVS)/previous/.ready
+	$(<D)/bin/python $(PYTEST) -m "$(ON_CPU)" -k "stocks_code or from_one_process" tests/end_to_end/test_devices.py
 
 test-foundry: $(VENVS)/foundry/.ready
 	$(<D)/bin/python $(PYTEST) -m foundry tests/callbacks/test_foundry.py
@@ -89,7 +92,7 @@ $(UV):
 .PRECIOUS: $(VENVS)/%/.ready
 $(VENVS)/%/.ready: requirements/%.txt requirements/tools.txt pyproject.toml setup.py | $(UV)
 	@$(PYTHON) -c 'import sys; v = sys.version_info[1]; \
-		first, last = {"current": (11, 15), "kernels": (11, 14), "gpu": (10, 14)}.get("$*", (10, 12)); first <= v <= last or sys.exit( \
+		first, last = {"current": (11, 15), "kernels": (11, 14), "previous": (10, 14), "gpu": (10, 14)}.get("$*", (10, 12)); first <= v <= last or sys.exit( \
 		f"The $* stack needs Python 3.{first} to 3.{last}, not 3.{v}. Try: make $(MAKECMDGOALS) PYTHON=python3.12")'
 	$(UV) venv --quiet --clear --python "$$($(PYTHON) -c 'import sys; print(sys.executable)')" $(@D)
 	$(UV) pip install --quiet --python $(@D) -r requirements/$*.txt -r requirements/tools.txt

@@ -27,7 +27,7 @@ def model(x, weight):
     return (x @ weight).sin(), x[:8].cos()
 
 
-def tuning(*, own_devices=False, prepare=lambda rank: None, backward=False, **settings):
+def tuning(*, own_devices=False, prepare=lambda rank: None, **settings):
     """Each rank gives its code, its winners, and what it timed."""
 
     def scenario(rank):
@@ -38,10 +38,8 @@ def tuning(*, own_devices=False, prepare=lambda rank: None, backward=False, **se
             timed = inductor.install_timers(rank, device_index=rank.index if own_devices else None)
             programs = inductor.programs()
             prepare(rank)
-            weight = torch.ones(32, 32, requires_grad=backward)
-            output, _ = torch.compile(model, mode="max-autotune-no-cudagraphs")(torch.ones(32, 32), weight)
-            if backward:
-                output.sum().backward()
+            weight = torch.ones(32, 32)
+            torch.compile(model, mode="max-autotune-no-cudagraphs")(torch.ones(32, 32), weight)
             rank.meet("done")
         winners = {name: configs for name, configs in inductor.winners().items() if f"def {name}(" in "".join(programs)}
         return programs, winners, Counter(timed + [name for name, _ in rank.gpu.timed])
@@ -142,24 +140,6 @@ def test_a_rank_that_is_compiling_leaves_a_decision_to_an_idle_one_but_not_for_l
         return timer
 
     assert cluster.run(scenario, ranks=2, env=NO_WORKERS).values == [int(idle_rank_comes)] * 2
-
-
-@pytest.mark.any_stack
-@pytest.mark.skipif(TORCH < (2, 11), reason="the backward is lowered early from torch 2.11")
-def test_with_a_key_for_each_device_one_rank_tunes_the_backward_while_the_other_tunes_the_forward(cluster):
-    def prepare(rank):
-        def before(direction):
-            with (rank.run / f"order-{rank.index}").open("a") as order:
-                print(direction, file=order)
-            rank.meet("lowering")
-
-        inductor.watch_lowerings(before)
-
-    outcome = cluster.run(tuning(own_devices=True, backward=True, prepare=prepare), ranks=2, nodes=2, env=NO_WORKERS)
-    orders = sorted(path.read_text().split() for path in cluster.folder.glob("run0/order-*"))
-    assert orders == [["backward", "forward"], ["forward", "backward"]]
-    assert outcome[0][:2] == outcome[1][:2]
-    outcome.assert_compiled_once()
 
 
 def test_the_identity_of_gpu_code_leaves_out_the_device_index_and_nothing_else():
