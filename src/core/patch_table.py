@@ -406,6 +406,7 @@ _GRAPH_VERSIONS: dict[str, Version] = {"since": OLDEST_INDUCTOR, "until": NEWEST
 READS = [
     _reads(_KERNELS, "triton.runtime.cache:FileCacheManager", "triton.runtime.jit:DependenciesFinder"),
     _reads(_KERNELS, "triton.runtime.driver:driver", "triton.backends:backends", since=(3, 0)),
+    _reads("quick check for kernels from before the activation", "triton.runtime.cache:triton_key", since=(3, 5)),
     _reads("use of Triton's settings", "triton.knobs:cache", "triton.knobs:compilation", since=(3, 4)),
     _reads(_STAGES, "triton._C.libtriton:ir", "triton._C.libtriton:passes", f"{_COMPILER}:make_backend", since=(3, 0)),
     _reads(_TUNING, "triton.runtime.autotuner:Heuristics", "torch.utils._python_dispatch:_disable_current_modes"),

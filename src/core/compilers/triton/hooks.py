@@ -34,6 +34,10 @@ def install(patches: Patches) -> None:
 
 
 def compiled_so_far() -> int:
+    # Each compile asks for Triton's digest of itself. Without one, the search of all objects can be spared.
+    own_digest = getattr(sys.modules["triton.runtime.cache"], "triton_key", None)
+    if own_digest and not own_digest.cache_info().currsize:
+        return 0
     kernel = sys.modules["triton.compiler.compiler"].CompiledKernel
     return sum(type(found) is kernel for found in gc.get_referrers(kernel))
 

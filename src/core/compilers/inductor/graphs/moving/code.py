@@ -33,7 +33,7 @@ _WITHOUT_INDEX = (
     r"^ *\w+(?=\.run\(| = async_compile\.)",
     r"async_compile\.triton\('\w+'",
 )
-_COMMENT = r"(?:^|\s)# .*"
+_COMMENT = r"^ *#.*"
 # A kernel is a string or, from torch 2.16, a function. Its body is the same on every device.
 _KERNEL = r"(?s:'''.*?''')|^@triton(?s:.*?)^def .*\n(?:[ )].*\n|\n)*"
 _HARMLESS = re.compile("|".join((_KERNEL, _COMMENT, *_WITHOUT_INDEX)), re.MULTILINE)

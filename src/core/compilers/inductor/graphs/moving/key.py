@@ -35,18 +35,18 @@ def key_of_entry(name: GraphName, make_key: MakeKey) -> str:
 
 def _without_index(index: int, make_key: MakeKey) -> str:
     """The key is a digest of a pickle. Here the pickler writes one text for each mention of the graph's device."""
-    own, thread = torch.device("cuda", index), threading.current_thread()
-    details, box = codecache().FxGraphHashDetails, sys.modules["torch._inductor.cudagraph_utils"].BoxedDeviceIndex
+    own, thread = torch.device("cuda", index), threading.get_ident()
+    box = sys.modules["torch._inductor.cudagraph_utils"].BoxedDeviceIndex
+    kinds: Any = (str, torch.device, box, codecache().FxGraphHashDetails)
 
     def replacement(_: object, value: Any) -> str | None:
-        if threading.current_thread() is not thread:
+        if not isinstance(value, kinds) or threading.get_ident() != thread:
             return None
-        if isinstance(value, details) and getattr(value, "default_cuda_device_index", None) == index:
+        if isinstance(value, str):
+            return value.replace(repr(own), _OWN) if "def forward(" in value else None
+        if getattr(value, "default_cuda_device_index", None) == index:
             value.default_cuda_device_index = _OWN
-        if type(value) is str and "def forward(" in value:
-            return value.replace(repr(own), _OWN)
-        is_own = (type(value) is torch.device and value == own) or (isinstance(value, box) and value.value == index)
-        return _OWN if is_own else None
+        return _OWN if value in (own, box(index)) else None
 
     with Patches() as patches:
         patches.with_targets(patch_table.KEY_PICKLER, lambda owner, name: patches.set(owner, name, replacement))
