@@ -34,9 +34,9 @@ SLOW_TO_COMPILE = {
     graph_programs.ddp: 2,
     graph_programs.fsdp2: 2,
 }
-# Times, comments, the hash of the code with those, and names that only label a kernel in a profile or an error.
+# Times, counts, comments, the hash of the code with those, and names that only label a kernel in a profile or an error.
 MAY_DIFFER = (
-    r"_ns$|_us$|Graph\.(source_code|cache_key|_fx_graph_cache_key)$|\.fx_graph_cache_info$"
+    r"_ns$|_us$|\.counter_deltas\.|Graph\.(source_code|cache_key|_fx_graph_cache_key)$|\.fx_graph_cache_info$"
     r"|\._cached_profiler_kwargs\.|\.fn\.(__module__|module|_fn_name|file_name|raw_src|repr\.value)$"
 )
 

@@ -14,10 +14,13 @@
 enum { DEVICES = 16, UNITS = 132, SHARED_BYTES = 227 << 10 };
 
 static _Thread_local int selected;
-static _Thread_local int is_capturing;
+static cudaStream_t capturing;
+static unsigned long long captures;
 int has_context[DEVICES];
 
 static void *handle_of(int device) { return (void *)(intptr_t)(device + 1); }
+
+static int is_capturing(cudaStream_t stream) { return stream && stream == capturing; }
 
 static int attribute(int which) {
     switch (which) {
@@ -70,9 +73,9 @@ CALL(cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags,
 CALL(cudaStreamCreateWithPriority, (cudaStream_t *stream, unsigned flags, int priority), *stream = malloc(1))
 CALL(cudaEventCreateWithFlags, (cudaEvent_t *event, unsigned flags), *event = handle_of(selected))
 CALL(cudaEventElapsedTime, (float *milliseconds, cudaEvent_t start, cudaEvent_t end), *milliseconds = 20)
-CALL(cudaStreamBeginCapture, (cudaStream_t stream, enum cudaStreamCaptureMode mode), is_capturing = 1)
-CALL(cudaStreamEndCapture, (cudaStream_t stream, cudaGraph_t *graph), is_capturing = 0, *graph = handle_of(selected))
-CALL(cudaStreamIsCapturing, (cudaStream_t stream, enum cudaStreamCaptureStatus *status), *status = is_capturing)
+CALL(cudaStreamBeginCapture, (cudaStream_t stream, enum cudaStreamCaptureMode mode), capturing = stream, captures++)
+CALL(cudaStreamEndCapture, (cudaStream_t stream, cudaGraph_t *graph), capturing = NULL, *graph = handle_of(selected))
+CALL(cudaStreamIsCapturing, (cudaStream_t stream, enum cudaStreamCaptureStatus *status), *status = is_capturing(stream))
 CALL(cudaGraphGetNodes, (cudaGraph_t graph, cudaGraphNode_t *nodes, size_t *count), *count = 1)
 CALL(cudaGraphInstantiateWithFlags, (cudaGraphExec_t *made, cudaGraph_t graph, unsigned long long flags),
      *made = handle_of(selected))
@@ -80,9 +83,8 @@ CALL(cudaGraphInstantiateWithFlags, (cudaGraphExec_t *made, cudaGraph_t graph, u
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCaptureStatus *status, unsigned long long *id,
                                      cudaGraph_t *graph, const cudaGraphNode_t **nodes, const cudaGraphEdgeData **edges,
                                      size_t *count) {
-    static unsigned long long captures = 1;
-    *status = is_capturing;
-    if (id) *id = is_capturing ? captures : ++captures;
+    *status = is_capturing(stream);
+    if (id) *id = captures;
     return 0;
 }
 
