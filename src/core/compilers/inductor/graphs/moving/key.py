@@ -17,12 +17,18 @@ from ..name import GraphName
 MakeKey = Callable[[], str]  # Has torch make its key once more, from the same arguments.
 
 _NAMES_A_GPU = re.compile(r"cuda\W.*\d")
+_BOUND_TO_A_DEVICE = ("symm_mem.", "streams.")
 _OWN = "<the graph's device>"
 
 
 def only_gpu(contents: GraphContents) -> int | None:
     """The index of the graph's one GPU, or `None` if the graph cannot be moved."""
     if len(contents.gpus) != 1 or patch_table.version_of("torch") < patch_table.OLDEST_MOVED_GRAPH:
+        return None
+    # The code of these would be refused too, but only once other ranks had waited for it.
+    if any(operator.startswith(_BOUND_TO_A_DEVICE) for operator in contents.operators):
+        return None
+    if getattr(torch.compiler.config, "compile_on_one_rank", False):
         return None
     # In the code, a text of the program's such as "cuda:0" could not be told from torch's own.
     return None if any(map(_NAMES_A_GPU.search, contents.texts)) else contents.gpus[0]
