@@ -61,7 +61,7 @@ def test_one_rank_times_the_padding_of_a_matrix_product_and_no_random_stream_mov
     def scenario(rank):
         torch.manual_seed(0)
         a, b = (torch.randn(size, device="cuda", dtype=torch.bfloat16) for size in ((2048, 1024), (1024, 8191)))
-        with compile_once.activate(leader_grace_s=60) as job:
+        with compile_once.activate() as job:
             rank.init_group()
             stream = torch.cuda.get_rng_state()
             with job.barrier("step"):
@@ -70,7 +70,7 @@ def test_one_rank_times_the_padding_of_a_matrix_product_and_no_random_stream_mov
         return torch._dynamo.utils.counters["inductor"]["pad_mm_bench"]
 
     outcome = on_gpu(scenario, ranks=2, nodes=2)
-    assert outcome.values == [1, 0] and not outcome.warnings
+    assert sorted(outcome.values) == [0, 1] and not outcome.warnings
 
 
 @pytest.mark.whole_gpu

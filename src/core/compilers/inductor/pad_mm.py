@@ -3,6 +3,7 @@
 Ranks that decided differently would run different kernels, and could not share them.
 """
 
+import contextlib
 import functools
 import math
 import sys
@@ -37,9 +38,10 @@ def install(patches: Patches) -> None:
 
 def _decide(original: Callable[..., bool], /, *args: Any, **kwargs: Any) -> bool:
     """Most products need no timing. Only one that does reaches the look-up, which is where its key is known."""
-    _thread.decide = functools.partial(original, *args, **kwargs)
+    _thread.decide, context = functools.partial(original, *args, **kwargs), sharing_context()
     try:
-        with device.working_on(args):
+        # Triton's driver is first built here. If that or a timing were left to rank 0, it would set the pace for all.
+        with device.working_on(args), context.peers.without_grace() if context else contextlib.nullcontext():
             return original(*args, **kwargs)
     finally:
         _thread.decide = None

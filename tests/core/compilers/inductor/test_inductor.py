@@ -118,13 +118,17 @@ def test_only_rank_0_starts_workers_until_another_has_kernels_of_its_own(cluster
     assert outcome.values == [[3], [], [3]]
 
 
-def padding(**settings):
+def padding(first=0, **settings):
     def scenario(rank):
         timings_ms = [1.0, 2.0] if rank.index else [2.0, 1.0]
-        with compile_once.activate(leader_grace_s=60, **settings) as job:
+        with compile_once.activate(leader_grace_s=600, **settings) as job:
             rank.init_group()
             with job.barrier("step"):
-                return inductor.pads(timings_ms), not timings_ms
+                if rank.index != first:
+                    rank.wait_for("padded")
+                is_padded = inductor.pads(timings_ms)
+                rank.signal("padded")
+                return is_padded, not timings_ms
 
     return scenario
 
@@ -132,11 +136,16 @@ def padding(**settings):
 @pytest.mark.inductor_imported
 def test_one_rank_times_the_padding_of_a_matrix_product_for_all(cluster):
     assert cluster.run(padding(disable=True), ranks=2, nodes=2).values == [(True, True), (False, True)]
-    # Each node's Inductor now has a choice of its own on disk, and rank 0's stands.
+    # Each node's Inductor now has a choice of its own on disk, and that of the first rank to need one stands.
     assert cluster.run(padding(), ranks=2, nodes=2).values == [(True, False), (True, False)]
     for node in cluster.folder.glob("node*"):
         shutil.rmtree(node)
     assert cluster.run(padding(), ranks=2, nodes=2).values == [(True, True), (True, False)]
+
+
+@pytest.mark.inductor_imported
+def test_the_first_rank_to_reach_a_padding_does_not_wait_for_rank_0(cluster):
+    assert cluster.run(padding(first=1), ranks=2, nodes=2).values == [(False, False), (False, True)]
 
 
 @pytest.mark.inductor_imported
