@@ -48,7 +48,7 @@ class _Trace:
     why_not_plain: str | None = None  # Found while it was traced.
     graphs: dict[str, UsedGraph] = field(default_factory=dict)
     loading: GraphRecord | None = None  # Of the entry that torch has found.
-    copy: GraphFile | None = None  # That entry for this device, until it is known to serve.
+    copy: GraphFile | None = None  # That entry for this device, which is kept once all its graphs have loaded.
     keys: Sequence[str] = ()  # torch's, of that entry's graphs, in the order of the record.
     to_compare: Any = None  # For `verify`: the entry that it would have found.
 
@@ -92,9 +92,11 @@ def find_graph(context: CompileContext, key: str, look_up: Callable[[], Found]) 
     else:
         files = _old_graphs(context, key, record)
     loaded = cache.load_graph(context, key, files, look_up, "a traced graph")
-    if loaded:
-        return loaded[0]
-    return (None, {}) if record else None
+    if not loaded:
+        return (None, {}) if record else None
+    if trace and trace.copy and key == trace.keys[-1]:
+        folder.keep_copy(trace.key, trace.copy)
+    return loaded[0]
 
 
 def _named_graphs(context: CompileContext, key: str, entry: str, gpu: int | None) -> Iterator[GraphFile]:
@@ -130,11 +132,7 @@ def _trace(original: Callable[..., Any], backend: Any, graph: Any, inputs: Seque
     _thread.trace, _thread.name_of = trace, lambda key: naming.of_trace(key, graph, inputs, backend.kwargs)
     try:
         with rank_use.watching(on_use):
-            compiled = original(backend, graph, inputs, **kwargs)
-        if trace.copy and not trace.graphs:  # Otherwise one of its graphs did not load, and all was traced again.
-            with context.faults.guard(*_GUARD):
-                folder.keep_copy(trace.key, trace.copy)
-        return compiled
+            return original(backend, graph, inputs, **kwargs)
     finally:
         _thread.trace, _thread.name_of, _thread.make_key = outer
         trace.copy = None
