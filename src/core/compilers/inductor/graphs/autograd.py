@@ -58,7 +58,7 @@ class _ThreadState(threading.local):
 
     trace: _Trace | None = None
     name_of: Callable[[str], GraphName] | None = None
-    make_key: MakeKey = staticmethod(str)
+    make_key: MakeKey | None = None
     last_graph: UsedGraph | None = None
 
 

@@ -168,7 +168,7 @@ class GraphFolder(NodePlace):
             if len(paths) > count:
                 paths.sort(key=os.path.getmtime, reverse=True)
             records = (graph_record.parse(read_if_possible(path)) for path in paths[:count])
-            return [record.entry for record in records if record and record.entry]
+            return list(dict.fromkeys(record.entry for record in records if record and record.entry))
         return []
 
     def write_lock(self, name: str) -> contextlib.AbstractContextManager[bool]:

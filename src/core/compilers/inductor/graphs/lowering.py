@@ -78,7 +78,7 @@ class Lowering:
         direction = "backward" if self.options.get("is_backward") else "forward"
         self.label = printable(f"the {direction} graph of {miss_reasons.function_of(self.graph)}")
         self._build: Build | None = None
-        self._make_key: MakeKey = str
+        self._make_key: MakeKey | None = None
         self._entry_key: str | None = None
         self._why_missed = self._why_not_shared = ""
         self._cache, self._peers = cache.cache_of(self.context), self.context.peers

@@ -34,9 +34,9 @@ def only_gpu(contents: GraphContents) -> int | None:
     return None if any(map(_NAMES_A_GPU.search, contents.texts)) else contents.gpus[0]
 
 
-def key_of_entry(name: GraphName, make_key: MakeKey) -> str:
+def key_of_entry(name: GraphName, make_key: MakeKey | None) -> str:
     """Call this before the graph is lowered. A start that finds its graph on the node need not spend the time."""
-    return name.key if name.gpu is None else _without_index(name.gpu, make_key)
+    return name.key if name.gpu is None or make_key is None else _without_index(name.gpu, make_key)
 
 
 def _without_index(index: int, make_key: MakeKey) -> str:
