@@ -127,6 +127,14 @@ def forward_that_waits_for_backward():
 
 
 def template():
+    """It has one choice, and no timed fusion. Otherwise stock would time again, and choose by noise."""
+    from torch._inductor.select_algorithm import TritonTemplate
+
+    def only_first(template, choices, **config):
+        return NotImplementedError() if config["num_stages"] > 1 else append(template, choices, **config)
+
+    append = TritonTemplate.maybe_append_choice
     x = torch.randn(16, 16).half().to(device())
-    options = {"max_autotune_gemm": True, "max_autotune_gemm_backends": "TRITON"}
-    return [torch.compile(lambda x: (x @ x).relu(), options=options)(x).cpu()]
+    options = {"max_autotune_gemm": True, "max_autotune_gemm_backends": "TRITON", "benchmark_epilogue_fusion": False}
+    with mock.patch.object(TritonTemplate, "maybe_append_choice", only_first):
+        return [torch.compile(lambda x: (x @ x).relu(), options=options)(x).cpu()]
