@@ -55,3 +55,9 @@ def test_a_file_is_renamed_with_its_folder():
     old, new, other = (f"c{letters}{'a' * 49}" for letters in ("bc", "de", "fg"))
     text = "/tmp/{0[1]}{0[2]}/{0}.py join('{0[1]}{0[2]}', '{0}.py') {0} /tmp/fg/{1}.py"
     assert rename_files(text.format(old, other), {old: new}) == text.format(new, other)
+
+
+def test_the_body_of_a_users_kernel_is_left_as_it_is():
+    kernel = "@triton.jit\ndef kernel(\n    stream0, stream1\n):\n\n    return pick(stream=stream1)\n"
+    around = "DeviceProperties(type='cuda', index={0}, cc=90)\n{1}def call(args):\n    kernel.run(stream=stream{0})\n"
+    assert CodeMover(1, 0).move(around.format(1, kernel)) == around.format(0, kernel)

@@ -35,7 +35,9 @@ _WITHOUT_INDEX = (
 )
 _COMMENT = r"^ *#.*"
 # A kernel is a string or, from torch 2.16, a function. Its body is the same on every device.
-_KERNEL = r"(?s:'''.*?''')|^@triton(?s:.*?)^def .*\n(?:[ )].*\n|\n)*"
+_FUNCTION = r"def .*\n(?:[ )].*\n|\n)*"
+_KERNEL = rf"(?s:'''.*?''')|^@triton(?s:.*?)^{_FUNCTION}"
+_BODY = re.compile(rf"(^@triton\.jit\b.*\n{_FUNCTION})", re.MULTILINE)
 _HARMLESS = re.compile("|".join((_KERNEL, _COMMENT, *_WITHOUT_INDEX)), re.MULTILINE)
 _INPUTS = re.compile(r"^ +([\w, ]+) = args$", re.MULTILINE)
 _DEVICE_WORD = re.compile(r"cuda|device|stream|gpu", re.IGNORECASE)
@@ -60,7 +62,13 @@ class CodeMover:
                 raise NotPlain(f"the code of one has {word!r}, which may stand for a device's index")
 
     def move(self, code: str) -> str:
-        return self._places.sub(lambda place: place[0].replace(self._source, self._target), code)
+        """A kernel's body stays as it is. It may be the user's, with names that look like Inductor's own."""
+        parts = _BODY.split(code)
+        parts[::2] = [self._places.sub(self._move_place, around) for around in parts[::2]]
+        return "".join(parts)
+
+    def _move_place(self, place: re.Match[str]) -> str:
+        return place[0].replace(self._source, self._target)
 
     def name_of_constant(self, name: str) -> str:
         """Inductor names its copy of a CPU constant after the device."""
