@@ -222,3 +222,16 @@ def test_a_cell_that_is_run_again_owns_the_job_and_may_change_its_settings(clust
 
     outcome = cluster.run(scenario)
     assert outcome[0] == [True, True, True, []] and not outcome.warnings
+
+
+def test_a_program_may_replace_tritons_digest_of_itself(cluster):
+    def scenario(rank):
+        import triton.runtime.cache
+
+        triton.runtime.cache.triton_key = lambda: "the program's own"
+        with compile_once.activate() as job:
+            kernels.launch(0)
+            return job.report().total.compiled
+
+    outcome = cluster.run(scenario)
+    assert outcome[0] == 1 and not outcome.warnings

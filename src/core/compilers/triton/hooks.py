@@ -36,7 +36,8 @@ def install(patches: Patches) -> None:
 def compiled_so_far() -> int:
     # Each compile asks for Triton's digest of itself. Without one, the search of all objects can be spared.
     own_digest = getattr(sys.modules["triton.runtime.cache"], "triton_key", None)
-    if own_digest and not own_digest.cache_info().currsize:
+    cache_info = getattr(own_digest, "cache_info", None)  # A program may have replaced the function.
+    if cache_info and not cache_info().currsize:
         return 0
     kernel = sys.modules["triton.compiler.compiler"].CompiledKernel
     return sum(type(found) is kernel for found in gc.get_referrers(kernel))
