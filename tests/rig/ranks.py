@@ -69,12 +69,14 @@ class Rank:
         self.gpu = None
 
     def init_group(self, timeout_s=300):
+        """Returns once every rank has its group. Until then a node with a filled cache may not have listed it."""
         import torch.distributed as dist
 
         address = f"tcp://127.0.0.1:{self.port}"
         limit = timedelta(seconds=timeout_s)
         self.meet("init")
         dist.init_process_group("gloo", address, limit, world_size=self.world, rank=self.index)
+        self.meet("has-group")
 
     def export_variables(self):
         """As a launcher would."""

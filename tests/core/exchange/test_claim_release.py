@@ -189,7 +189,6 @@ def test_an_upload_that_outlasts_the_deadline_keeps_its_claim(cluster, is_warm):
         with compile_once.activate(wait_timeout_s=2, leader_grace_s=0):
             rank.init_group()
             rank.before_each_compile(lambda: rank.signal("claimed"))
-            rank.meet("joined")
             if rank.index and not is_warm:
                 rank.wait_for("claimed")
             if rank.index or not is_warm:

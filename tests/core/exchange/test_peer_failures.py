@@ -50,7 +50,6 @@ def test_ranks_go_on_if_the_stores_host_dies_or_freezes(cluster, how):
     def scenario(rank):
         with compile_once.activate(wait_timeout_s=2, leader_grace_s=60) as job:
             rank.init_group()
-            rank.meet("joined")
             if rank.index == 0:
                 rank.before_each_compile(lambda: halt(how))
             with job.barrier("step"):

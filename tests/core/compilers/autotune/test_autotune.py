@@ -3,6 +3,7 @@
 import os
 import shutil
 import threading
+import time
 
 import pytest
 import torch
@@ -18,15 +19,13 @@ from rig.stack import TRITON, needs_triton_3
 SIZES = (32, 64, 96)
 
 
-def tuning(make=kernels.tuned, prepare=lambda rank: None, sizes=SIZES, together=False, **settings):
+def tuning(make=kernels.tuned, prepare=lambda rank: None, sizes=SIZES, **settings):
     def scenario(rank):
         prepare(rank)
         with compile_once.activate(**settings) as job:
             rank.init_group()
             tuner = make()
             with job.barrier("step"):
-                if together:  # A node has listed its entries once its rank has joined the job.
-                    rank.meet("joined")
                 winners = [kernels.launch_tuned(tuner, n) for n in sizes]
         return winners, len(rank.gpu.timed)
 
@@ -80,7 +79,7 @@ def test_nodes_that_bring_different_cached_winners_agree_and_keep_the_agreed_one
 def test_a_cold_rank_0_takes_a_warm_nodes_winner(cluster):
     first = cluster.run(tuning(), ranks=2, nodes=2)
     shutil.rmtree(cluster.folder / "node0")
-    again = cluster.run(tuning(together=True), ranks=2, nodes=2)
+    again = cluster.run(tuning(), ranks=2, nodes=2)
     assert winners_of(again) == winners_of(first)
     assert not again.compiles and not any(timings_of(again))
 
@@ -109,17 +108,23 @@ def test_candidates_compile_side_by_side_on_all_ranks_and_a_node_gets_only_the_w
 
 @needs_triton_3
 @pytest.mark.parametrize("slots", [1, 3])
-def test_without_share_work_rank_0_compiles_on_as_many_threads_as_it_may(cluster, slots):
+def test_without_share_work_rank_0_compiles_as_many_at_once_as_it_may(cluster, slots):
     def scenario(rank):
         from compile_once.core.utils import resources
 
         resources.compile_slots = lambda: slots
-        threads = set()
-        rank.before_each_compile(
-            lambda: (threads.add(threading.get_ident()), wait_until(lambda: len(threads) >= slots))
-        )
+        running, at_once = set(), [0]
+
+        def linger():
+            running.add(threading.get_ident())
+            at_once.append(len(running))
+            wait_until(lambda: max(at_once) >= slots)
+            time.sleep(0.2)  # For one compile too many to show.
+            running.remove(threading.get_ident())
+
+        rank.before_each_compile(linger)
         tuning(sizes=[32], share_work=False, leader_grace_s=60)(rank)
-        return len(threads)
+        return max(at_once)
 
     outcome = cluster.run(scenario, ranks=2, nodes=2)
     assert outcome.compilers == {0: len(kernels.BLOCKS)}
