@@ -59,7 +59,7 @@ test-gpu: $(VENVS)/gpu/.ready
 	$(<D)/bin/python $(PYTEST) -m "gpu and not whole_gpu" $(GPU_TESTS)
 	$(<D)/bin/python -m pytest -m whole_gpu $(GPU_TESTS)
 
-test-nfs: $(VENVS)/current/.ready
+test-nfs: $(VENVS)/$(STACK)/.ready
 	PYTHONPATH="tests:$$PYTHONPATH" nice $(<D)/bin/python -m nfs $(ARGS)
 
 test-chaos: $(VENVS)/current/.ready

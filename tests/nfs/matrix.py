@@ -15,7 +15,7 @@ os.environ.update(OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1", TORCH_
 import torch
 import triton
 
-from . import job, nodes, work
+from . import job, listing, nodes, work
 from .plan import MODES, NODES, PASSED, Jobs
 
 _NFS_FAULT = re.compile(rf"Stale file handle|Device or resource busy|No such file or directory(?=: '{nodes.MOUNT})")
@@ -102,10 +102,11 @@ def main(versions, targets, modes, jobs):
     work.install()
     cases = list(itertools.product(targets, modes))
     keys = work.rehearse(cases, nodes.LOCAL / "rehearsal")
-    cells, ranks = [], job.Ranks()
+    cells, stale, ranks = [], [], job.Ranks()
     try:
         for version in versions:
             nodes.mount_everywhere(version)
+            stale += listing.find_problems(version)
             for target, mode in cases:
                 counts = Jobs(jobs, jobs) if jobs else MODES[mode]
                 cells.append(run_cell(ranks, version, target, mode, counts, keys[target, mode]))
@@ -116,10 +117,10 @@ def main(versions, targets, modes, jobs):
     faults = sum((cell.stock_faults for cell in cells), Counter())
     failures = sum(cell.library_failures for cell in cells)
     print(f"\nStock: {faults.total()} of {sum(cell.jobs.stock for cell in cells)} jobs failed: {dict(faults)}")
-    print(f"compile-once: {failures} of {sum(cell.jobs.library for cell in cells)} jobs failed")
+    print(f"compile-once: {failures} of {sum(cell.jobs.library for cell in cells)} jobs failed", *stale, sep="\n")
     if not faults:
         print("Stock never failed, so this run shows nothing. Run more jobs, on NFSv3.")
-    elif not failures and not any(cell.surprises for cell in cells):
+    elif not failures and not stale and not any(cell.surprises for cell in cells):
         print(PASSED)
 
 

@@ -102,6 +102,7 @@ class _FileStorage(Storage):
 
     def list(self, folder: str) -> list[FileInfo]:
         found = []
+        _look_again_if_missing(self._root / folder)
         with suppress(FileNotFoundError), os.scandir(self._root / folder) as listing:
             for item in listing:
                 # On NFS a file that another node has just removed is stale, not missing.
@@ -113,6 +114,7 @@ class _FileStorage(Storage):
         return found
 
     def missing(self) -> Missing | None:
+        _look_again_if_missing(self._root)
         return None if self._root.is_dir() else "folder"
 
     def read(self, path: str, start: int, end: int) -> bytes:
@@ -152,6 +154,13 @@ class _FileStorage(Storage):
 
     def _trusts(self, status: os.stat_result) -> bool:
         return self._trust_others or (status.st_uid in (0, os.geteuid()) and not status.st_mode & 0o022)
+
+
+def _look_again_if_missing(folder: Path) -> None:
+    """NFS remembers for up to a minute that a name is missing, unless the folder that lacked it is opened."""
+    if not os.path.isdir(folder):
+        with suppress(OSError):
+            os.scandir(next(filter(os.path.isdir, folder.parents), folder)).close()
 
 
 class _FsspecStorage(Storage):
