@@ -467,7 +467,7 @@ READS = [
     _reads(
         _BACKWARD,
         *(f"{_GRAPH_COMPILE}:_aot_stage2b_bw_compile", f"{_INDUCTOR}.compile_fx:compile_fx_forward"),
-        "torch._dynamo.config:compiled_autograd",
+        *(f"{_INDUCTOR}.graph:GraphLowering", f"{_INDUCTOR}.ir:Layout", "torch._dynamo.config:compiled_autograd"),
         since=OLDEST_EARLY_BACKWARD,
         until=NEWEST_INDUCTOR,
     ),

@@ -122,7 +122,7 @@ def test_a_graph_with_python_that_may_read_the_index_is_traced_on_each_device(fa
     assert of_each_rank(ours, "lowered") == [{"index_in_a_backward": ["backward"]}]
 
 
-def test_the_backward_is_lowered_beside_the_forward(fake_node):
+def test_the_backward_is_lowered_beside_the_forward_with_the_layout_of_its_convolutions(fake_node):
     outcome = run(fake_node, [device_programs.forward_that_waits_for_backward])
     assert sorted(results["forward_that_waits_for_backward"].lowered for results, *_ in outcome) == [
         ["backward"],

@@ -116,14 +116,18 @@ def index_in_a_backward():
 
 
 def forward_that_waits_for_backward():
-    """Its forward is lowered only once another rank has begun the backward."""
+    """Its forward is lowered only once another rank has begun the backward.
+
+    Inductor lays what it saves out with the channels last. A weight of 1x1 has both layouts at once.
+    """
 
     def before(direction):
         Path(direction).touch()
         wait_until(Path("backward").exists)
 
     inductor.watch_lowerings(before)
-    return train(Block(25.0))
+    layers = nn.Conv2d(3, 72, 3), nn.ReLU(), nn.Conv2d(72, 80, 1), nn.ReLU()
+    return train(nn.Sequential(*layers).to(device()), torch.randn(2, 3, 9, 9).to(device()))
 
 
 def template():

@@ -1,26 +1,53 @@
 """Guesses the strides of what a forward graph saves, before it is lowered. They are in the backward's key."""
 
 import sys
+from collections.abc import Collection
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 _EXTERN = ("mm", "addmm", "bmm", "baddbmm", "convolution", "_scaled_mm")
 
+Strides = tuple[int, ...]
 
-def guess_strides(forward: Any, saved: int) -> list[Any]:
-    """For each output, its strides or `None` for unchanged. The last `saved` outputs are for the backward.
 
-    Inductor pads the long rows of what its own kernels write, such as the shifted labels of a language model.
-    """
+def guess_strides(forward: Any, saved: int) -> list[Strides | None]:
+    """For each output, its strides or `None` for unchanged. The last `saved` outputs are for the backward."""
     outputs = list(forward.graph.find_nodes(op="output")[0].args[0])
-    kept = outputs[: len(outputs) - saved] if sys.modules["torch._inductor.config"].comprehensive_padding else outputs
-    return [None if node in kept else _padded(node) for node in outputs]
+    visible, near_convolutions = outputs[: len(outputs) - saved], _near_convolutions(forward)
+
+    def guess(node: Any) -> Strides | None:
+        value = node.meta.get("val") if node else None
+        if not isinstance(value, torch.Tensor) or node in visible:
+            return None
+        return _channels_last(node, value) if node in near_convolutions and value.dim() == 4 else _padded(node, value)
+
+    return list(map(guess, outputs))
 
 
-def _padded(node: Any) -> tuple[int, ...] | None:
-    inductor, value = sys.modules["torch._inductor"], node.meta.get("val") if node else None
-    if not isinstance(value, torch.Tensor) or (value.is_cpu and inductor.config.disable_padding_cpu):
+def _near_convolutions(forward: Any) -> Collection[Any]:
+    """The nodes whose results Inductor lays out with the channels last."""
+    lowering = sys.modules["torch._inductor.graph"].GraphLowering
+    if not lowering.decide_layout_opt(forward, is_inference=False):
+        return ()
+    return set(lowering.find_nodes_prefer_channels_last(SimpleNamespace(module=forward)))
+
+
+def _channels_last(node: Any, value: torch.Tensor) -> Strides | None:
+    """An input is copied only if it must be. A weight of 1x1 has the layout already, under other strides."""
+    if node.op == "placeholder" and value.is_contiguous(memory_format=torch.channels_last):
+        return None
+    _, channels, height, width = map(int, value.shape)
+    return channels * height * width, 1, channels * width, channels
+
+
+def _padded(node: Any, value: torch.Tensor) -> Strides | None:
+    """Inductor pads the long rows of what its own kernels write, such as the shifted labels of a language model."""
+    inductor = sys.modules["torch._inductor"]
+    if not inductor.config.comprehensive_padding or (value.is_cpu and inductor.config.disable_padding_cpu):
+        return None
+    if any(user.target is torch.ops.aten.convolution.default for user in node.users):  # It takes no padded input.
         return None
     while node.target is torch.ops.aten.permute.default:
         node = node.args[0]
