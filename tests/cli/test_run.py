@@ -10,6 +10,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import numpy
 import pytest
 
 import compile_once
@@ -34,6 +35,8 @@ def test_it_protects_a_training_script_that_ships_with_accelerate(cluster):
         rank.gpu.computes = True
         sys.path.insert(0, "")  # The entry that Python gives a command, which `run` replaces.
         inductor.install(rank)
+        # The script draws its data with no seed. If a gradient comes out near zero, rounding alone fails its check.
+        numpy.random.default_rng = lambda seed=None, make=numpy.random.default_rng: make(seed or 0)
         return main(["run", "-m", THIRD_PARTY])
 
     variables = {"ACCELERATE_DYNAMO_BACKEND": "inductor", "ACCELERATE_USE_CPU": "1", "HF_HUB_OFFLINE": "1"}
