@@ -227,6 +227,13 @@ def _text(path):
     return path.read_text(errors="replace") if path.exists() else ""
 
 
+def _let_gloo_finish():
+    """Before Python 3.12 a child hangs, on stock too, if it is forked while a thread of gloo's frees a tensor."""
+    dist = sys.modules.get("torch.distributed")
+    if sys.version_info < (3, 12) and dist and getattr(dist, "is_initialized", bool)():
+        time.sleep(0.03)
+
+
 def _main(work, rank, variables, stand_in):
     import faulthandler
     import tempfile
@@ -239,6 +246,7 @@ def _main(work, rank, variables, stand_in):
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR2)
     multiprocessing.set_start_method("fork", force=True)
+    os.register_at_fork(before=_let_gloo_finish)
     on_node = {name: value.replace(str(rank.folder / "node0"), str(rank.cache)) for name, value in variables.items()}
     os.environ.update(on_node)
     tempfile.tempdir = None
