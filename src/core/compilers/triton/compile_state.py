@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ...entries import Build, EntryKey
+from ...utils.call_stack import call_with_room
 from ...utils.signals import suppress
 from ..context import current_context
 from ..error_notes import explain
@@ -58,7 +59,7 @@ def around_compile(original: Callable[..., _T], /, *args: Any, **kwargs: Any) ->
     source = given["src"] if hasattr(given.get("src"), "fn") else None
     with _calling(source, given.get("target"), functools.partial(around_compile, original, *args, **kwargs)):
         # The note is added within the scope, so that the ranks which wait for this build are told the cause.
-        kernel = explain.explaining(original, *args, **kwargs)
+        kernel: _T = call_with_room(explain.explaining, original, *args, **kwargs)
     if source and triton_version() < (3, 0):  # The note on a failed launch needs it. Later kernels have it anyway.
         vars(kernel).setdefault("src", source)
     return kernel
