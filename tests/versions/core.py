@@ -31,6 +31,7 @@ _BY_FILE = {
     "core/compilers/autotune/test_background.py": [
         "test_ranks_start_on_the_quickest_candidate_and_all_move_to_one_winner[True]"
     ],
+    "core/compilers/inductor/test_collector.py": [],
     "core/compilers/inductor/test_inductor.py": [
         "test_workers_compile_each_kernel_once_even_if_their_pool_predates_activation",
         "test_one_rank_times_the_padding_of_a_matrix_product_for_all",
