@@ -40,6 +40,12 @@ def agent_store() -> RankInfo | None:
     return RankInfo(host, *numbers) if is_hosted and host and min(numbers) >= 0 else None
 
 
+def restarts_of_agent(rank_info: RankInfo) -> tuple[int, int] | None:
+    """The number of this rank's torchrun agent and its count of restarts. `None` if the store is not the agents'."""
+    agent, restarts = _number("GROUP_RANK", -1), _number("TORCHELASTIC_RESTART_COUNT", -1)
+    return (agent, restarts) if min(agent, restarts) >= 0 and agent_store() == rank_info else None
+
+
 def rendezvous() -> RankInfo | None:
     """Where the ranks can meet without a process group. `None` unless a launcher started this as one of several."""
     if rank_info := agent_store():

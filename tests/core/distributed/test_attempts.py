@@ -1,6 +1,7 @@
 """The ranks of an elastic job are one job after every restart. They use one store throughout, as under torchrun."""
 
 import os
+import signal
 
 import pytest
 import torch.distributed as dist
@@ -41,3 +42,34 @@ def test_a_rank_that_finds_no_trace_of_itself_and_starts_first_is_in_the_others_
     outcome = cluster.run(second_attempt, ranks=3, nodes=3)
     winners, timed = zip(*outcome, strict=True)
     assert len(set(winners)) == sum(timed) == 1 and not outcome.warnings
+
+
+@pytest.mark.any_stack
+def test_with_no_process_group_such_a_rank_does_not_wait_for_one_that_died_in_a_barrier(cluster):
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    port = str(store.port)
+
+    def as_under_torchrun(rank, restarts):
+        rank.export_variables()
+        os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True", MASTER_PORT=port, WORLD_SIZE="2")
+        os.environ.update(GROUP_RANK="0", TORCHELASTIC_RESTART_COUNT=str(restarts))
+
+    def first_attempt(rank):
+        if rank.index == 1:
+            return rank.wait_for("inside")
+        as_under_torchrun(rank, 0)
+        with compile_once.activate(strict=False).barrier("train"):
+            kernels.launch(0)
+            rank.signal("inside")
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def second_attempt(rank):
+        as_under_torchrun(rank, 1)
+        if rank.index == 0:
+            rank.wait_for("entered")
+        with compile_once.activate(strict=False) as job, job.barrier("train"):
+            kernels.launch(0)
+            rank.signal("entered")
+
+    cluster.run(first_attempt, ranks=2, may_die=[0])
+    assert not cluster.run(second_attempt, ranks=2, timeout_s=40).warnings
