@@ -5,6 +5,7 @@ up as always. That is another one if a stride was guessed wrong, or under `retai
 also never run it, so the lowering is left once `demand.py` finds that it only holds the other ranks up.
 """
 
+import contextlib
 import dataclasses
 import sys
 import threading
@@ -112,9 +113,10 @@ def _compile_forward(
     if not pair or pair.graph is None:
         return original(graph, inputs, subclasses, metadata, saved, *rest)
 
-    def lower_backward() -> None:
-        from .strides import guess_strides
+    def lower_backward(undo: contextlib.ExitStack) -> None:
+        from .guesses import guess_strides, requiring_gradients
 
+        undo.enter_context(requiring_gradients(graph, metadata))
         config = dataclasses.replace(rest[0], force_non_lazy_backward_lowering=True)
         compile_it = sys.modules["torch._functorch._aot_autograd.graph_compile"]._aot_stage2b_bw_compile
         compile_it(pair.graph, subclasses, metadata, guess_strides(graph, saved), 0, config, *pair.compiler)
@@ -126,7 +128,8 @@ def _compile_forward(
         pass
     finally:
         pair.forward = None
-    _lower_early(lower_backward)
+    with contextlib.ExitStack() as undo:  # Outside the part that may be interrupted.
+        _lower_early(lambda: lower_backward(undo))
     inputs[:] = given  # AOTAutograd appends the states of random generators.
     return original(graph, inputs, subclasses, metadata, saved, *rest)
 

@@ -1,7 +1,8 @@
-"""Guesses the strides of what a forward graph saves, before it is lowered. They are in the backward's key."""
+"""Guesses what a backward's key will say of the tensors that the forward saves, before that is lowered."""
 
+import contextlib
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,7 +15,7 @@ Strides = tuple[int, ...]
 
 def guess_strides(forward: Any, saved: int) -> list[Strides | None]:
     """For each output, its strides or `None` for unchanged. The last `saved` outputs are for the backward."""
-    outputs = list(forward.graph.find_nodes(op="output")[0].args[0])
+    outputs = _outputs(forward)
     visible, near_convolutions = outputs[: len(outputs) - saved], _near_convolutions(forward)
 
     def guess(node: Any) -> Strides | None:
@@ -24,6 +25,22 @@ def guess_strides(forward: Any, saved: int) -> list[Strides | None]:
         return _channels_last(node, value) if node in near_convolutions and value.dim() == 4 else _padded(node, value)
 
     return list(map(guess, outputs))
+
+
+@contextlib.contextmanager
+def requiring_gradients(forward: Any, metadata: Any) -> Iterator[None]:
+    """Marks a bucket's fake results as they will be once DDP's compiler has run it for the next one's inputs."""
+    is_run = torch._guards.TracingContext.get().fakify_first_call
+    results = _outputs(forward)[metadata.num_mutated_inp_runtime_indices :] if is_run else []
+    with contextlib.ExitStack() as undo:
+        for node, facts in zip(results, metadata.output_info, strict=False):
+            if facts.requires_grad and facts.base_idx is None and not node.meta["val"].requires_grad:
+                undo.callback(node.meta["val"].requires_grad_().requires_grad_, False)
+        yield
+
+
+def _outputs(forward: Any) -> list[Any]:
+    return list(forward.graph.find_nodes(op="output")[0].args[0])
 
 
 def _near_convolutions(forward: Any) -> Collection[Any]:
