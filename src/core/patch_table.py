@@ -436,7 +436,11 @@ READS = [
         since=(2, 7),
     ),
     _reads(_QUEUE, f"{_INDUCTOR}.virtualized:V", f"{_INDUCTOR}.utils:Placeholder", **_GRAPH_VERSIONS),
-    _reads(_TEMPLATES, f"{_INDUCTOR}.select_algorithm:TritonTemplateCaller", **_GRAPH_VERSIONS),
+    _reads(
+        _TEMPLATES,
+        *(f"{_INDUCTOR}.select_algorithm:TritonTemplateCaller", f"{_INDUCTOR}.select_algorithm:ExternKernelCaller"),
+        **_GRAPH_VERSIONS,
+    ),
     _reads(_DESCENT, f"{_INDUCTOR}.runtime.coordinate_descent_tuner:get_field", **_GRAPH_VERSIONS),
     _reads(
         "test of whether a graph is plain",
@@ -468,6 +472,7 @@ READS = [
         _BACKWARD,
         *(f"{_GRAPH_COMPILE}:_aot_stage2b_bw_compile", f"{_INDUCTOR}.compile_fx:compile_fx_forward"),
         *(f"{_INDUCTOR}.graph:GraphLowering", f"{_INDUCTOR}.ir:Layout", "torch._dynamo.config:compiled_autograd"),
+        "torch._guards:TracingContext",
         since=OLDEST_EARLY_BACKWARD,
         until=NEWEST_INDUCTOR,
     ),

@@ -123,11 +123,28 @@ def test_a_graph_with_python_that_may_read_the_index_is_traced_on_each_device(fa
 
 
 def test_the_backward_is_lowered_beside_the_forward_with_the_layout_of_its_convolutions(fake_node):
-    outcome = run(fake_node, [device_programs.forward_that_waits_for_backward])
-    assert sorted(results["forward_that_waits_for_backward"].lowered for results, *_ in outcome) == [
-        ["backward"],
-        ["forward"],
-    ]
+    outcome = run(fake_node, [device_programs.convolutions])
+    assert sorted(results["convolutions"].lowered for results, *_ in outcome) == [["backward"], ["forward"]]
+
+
+def test_a_buckets_backward_that_is_lowered_beside_its_forward_is_not_lowered_again(fake_node):
+    program = device_programs.buckets_that_save_their_results
+    lowered = [each for results, *_ in run(fake_node, [program]) for each in results[program.__name__].lowered]
+    assert sorted(lowered) == ["backward"] * 2 + ["forward"] * 2
+
+
+@pytest.mark.parametrize(
+    ("program", "settings", "dropped"),
+    [
+        (device_programs.small_and_hopeless_tiles, {}, 1),
+        (device_programs.small_and_hopeless_tiles, {"quick_tuning": False}, 0),
+        (device_programs.tiles_without_torchs_operator, {}, 0),
+    ],
+)
+def test_a_hopeless_choice_of_a_template_reaches_ptxas_on_no_rank(fake_node, program, settings, dropped):
+    outcome = run(fake_node, [program], **settings)
+    assert [each.name for each in outcome.compiles].count("triton_mm") == 3 - dropped
+    assert sum(figures.dropped for _, figures, _ in outcome) == dropped and not outcome.warnings
 
 
 @pytest.mark.gpu

@@ -1,5 +1,6 @@
 """Programs that put the device index into Inductor's code in different ways. Each gives its results, on the CPU."""
 
+import uuid
 from pathlib import Path
 from unittest import mock
 
@@ -9,7 +10,7 @@ import triton.language as tl
 from torch import nn
 
 from . import inductor
-from .graph_programs import Block, batch, device, train
+from .graph_programs import Block, batch, device, train, train_in_buckets
 from .ranks import wait_until
 
 
@@ -115,19 +116,46 @@ def index_in_a_backward():
     return [x.grad.cpu()]
 
 
-def forward_that_waits_for_backward():
-    """Its forward is lowered only once another rank has begun the backward.
-
-    Inductor lays what it saves out with the channels last. A weight of 1x1 has both layouts at once.
-    """
+def _let_each_forward_wait_for_its_backward():
+    """A forward is lowered only once another rank has begun the backward."""
 
     def before(direction):
-        Path(direction).touch()
-        wait_until(Path("backward").exists)
+        Path(f"{direction}-{uuid.uuid4()}").touch()
+        wait_until(lambda: len(list(Path().glob("backward-*"))) >= len(list(Path().glob("forward-*"))))
 
     inductor.watch_lowerings(before)
+
+
+def buckets_that_save_their_results():
+    """DDP's compiler passes one bucket's fake results to the next, and they then require a gradient."""
+    _let_each_forward_wait_for_its_backward()
+    return train_in_buckets(nn.Sequential(Block(2.0), nn.Tanh()), nn.Sequential(Block(3.0), nn.Tanh()))
+
+
+def convolutions():
+    """Inductor lays what it saves out with the channels last. A weight of 1x1 has both layouts at once."""
+    _let_each_forward_wait_for_its_backward()
     layers = nn.Conv2d(3, 72, 3), nn.ReLU(), nn.Conv2d(72, 80, 1), nn.ReLU()
     return train(nn.Sequential(*layers).to(device()), torch.randn(2, 3, 9, 9).to(device()))
+
+
+def small_and_hopeless_tiles(backends="ATEN,TRITON"):
+    """A product without tensor cores. Its tiles need less than a thread's registers, about twice, and far more."""
+    from torch._inductor.select_algorithm import TritonTemplate
+
+    def three_tiles(template, choices, **config):
+        tile = dict(zip(("BLOCK_M", "BLOCK_N", "BLOCK_K", "num_warps"), next(tiles, ()), strict=False))
+        return append(template, choices, **config | tile | {"num_stages": 1}) if tile else NotImplementedError()
+
+    append, tiles = TritonTemplate.maybe_append_choice, iter([(16, 32, 16, 2), (128, 128, 64, 8), (64, 128, 64, 2)])
+    x = torch.randn(128, 128).to(device())
+    options = {"max_autotune_gemm": True, "max_autotune_gemm_backends": backends, "benchmark_epilogue_fusion": False}
+    with mock.patch.object(TritonTemplate, "maybe_append_choice", three_tiles):
+        return [torch.compile(lambda x: x @ x, options=options)(x).cpu()]
+
+
+def tiles_without_torchs_operator():
+    return small_and_hopeless_tiles("TRITON")
 
 
 def template():

@@ -45,12 +45,18 @@ def ddp():
 
 
 def ddp_with_buckets():
+    return train_in_buckets(Block(2.0), Block(3.0))
+
+
+def train_in_buckets(first, second):
+    """Each module has the weights of one `Block`, which fill a bucket."""
+
     class TwoBlocks(nn.Sequential):
         def forward(self, x):
             return self[1](self[0](x))
 
     with mock.patch.object(dist, "_DEFAULT_FIRST_BUCKET_BYTES", size := 2 * WIDTH * WIDTH * 4):
-        return train(DistributedDataParallel(TwoBlocks(Block(2.0), Block(3.0)), bucket_cap_mb=size / 2**20))
+        return train(DistributedDataParallel(TwoBlocks(first, second), bucket_cap_mb=size / 2**20))
 
 
 def fsdp2():

@@ -40,12 +40,22 @@ class Drop:
 class Drops:
     """The rules for one tuning's candidates. With no `shared_bytes`, the GPU's limit, only a crash drops one."""
 
-    def __init__(self, context: CompileContext, keys: Mapping[int, EntryKey], shared_bytes: int | None) -> None:
+    def __init__(
+        self,
+        context: CompileContext,
+        keys: Mapping[int, EntryKey],
+        shared_bytes: int | None,
+        max_pressure: float = MAX_REGISTER_PRESSURE,
+    ) -> None:
         self._peers, self._keys, self._shared_bytes = context.peers, keys, shared_bytes
+        self._max_pressure = max_pressure
         self._wanted: set[int] = set()
 
-    def rule_for(self, index: int, config: Any) -> Callable[[Needs], bool] | None:
-        """Tells whether to stop a compile. It records the drop first, so that the next rank to claim it sees that."""
+    def rule_for(self, index: int, config: Any = None) -> Callable[[Needs], bool] | None:
+        """Tells whether to stop a compile. It records the drop first, so that the next rank to claim it sees that.
+
+        With no `config`, the candidate is not compared with the others.
+        """
         limit = self._shared_bytes
         if limit is None or index in self._wanted:
             return None
@@ -53,8 +63,10 @@ class Drops:
         def should_stop(needs: Needs) -> bool:
             if needs.shared_bytes > limit:
                 drop = Drop(Reason.TOO_LARGE, needs.shared_bytes)
-            elif needs.register_pressure > MAX_REGISTER_PRESSURE:
+            elif needs.register_pressure > self._max_pressure:
                 drop = Drop(Reason.HOPELESS, needs.register_pressure)
+            elif config is None:
+                return False
             else:
                 # Only the stages before TTGIR read `num_stages`. Any other field may change the binary, or the grid.
                 alike = digest_of(stable_repr((needs.digest, vars(config) | {"num_stages": None})).encode())

@@ -72,7 +72,7 @@ class CompileTasks:
                 build.config = short_text(self._configs[index])
                 should_stop = self.drops.rule_for(index, self._configs[index])
                 on_crash = functools.partial(self.drops.record, index, Drop(Reason.CRASHED))
-                with CandidateCompile(self._context, self._front_ends, should_stop, on_crash, is_background).applied():
+                with CandidateCompile(self._context, should_stop, self._front_ends, on_crash, is_background).applied():
                     compile_state.compile_claimed(build, self._calls[index].repeat)
 
     def _enter_device(self) -> bool:

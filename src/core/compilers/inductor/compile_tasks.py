@@ -1,6 +1,7 @@
 """Puts Inductor's kernels on the job's compile queue, and compiles those that this rank takes from it.
 
-A task is JSON: the kernel's name, the source of its module, and one config or `null` for all that it has.
+A task is JSON: the kernel's name, the source of its module, one config or `null` for all that it has, and the GPU's
+bytes of shared memory if it is a choice that may be dropped.
 """
 
 import contextlib
@@ -26,7 +27,7 @@ from ..pool.board import Runner
 from ..pool.queue import Batch, Priority
 from ..triton import compile_state, kernel_key
 from ..versions import CACHE_VARIABLE, INDUCTOR_VARIABLE
-from . import async_compile
+from . import async_compile, dropped_choices
 from .pending_work import is_gpu_idle
 from .sources import identity_of
 
@@ -54,9 +55,9 @@ def tasks_of(tuner: Any, name: str, source: str) -> list[str]:
     return [task(name, source, config if len(configs) > 1 else None) for config in reversed(configs)]
 
 
-def task(name: str, source: str, config: Any = None) -> str:
+def task(name: str, source: str, config: Any = None, shared_bytes: int | None = None) -> str:
     fields = config and [config.kwargs, config.num_warps, config.num_stages]
-    return json.dumps([name, source, fields])
+    return json.dumps([name, source, fields, shared_bytes])
 
 
 def post(context: CompileContext, tasks: Sequence[str], priority: Priority | None = None) -> list[Batch]:
@@ -135,7 +136,7 @@ def _run(text: str) -> None:
     """Compiles what no one has claimed. Whoever needs a kernel that fails here meets the error for itself."""
     if not (context := sharing_context()):
         return
-    name, source, fields = json.loads(text)
+    name, source, fields, shared_bytes = json.loads(text)
     with trying_candidates(), suppress(Exception):
         tuner = load(source)[name]
         for config in (
@@ -146,7 +147,7 @@ def _run(text: str) -> None:
                 found = compile_state.first_compile_of(compile_it)
                 if found and (build := context.cache.try_claim(found[0], scope)):
                     build.config = short_text(config)
-                    compile_state.compile_claimed(build, compile_it)
+                    dropped_choices.compile_unless_dropped(context, build, compile_it, shared_bytes)
 
 
 @functools.lru_cache(maxsize=4)

@@ -24,7 +24,7 @@ from ..autotune import conditions, results
 from ..autotune.failures import is_deterministic
 from ..autotune.results import AutotuneResult, Tuning
 from ..context import CompileContext, sharing_context
-from . import compile_tasks, decisions
+from . import compile_tasks, decisions, dropped_choices
 from .graphs import lowering
 from .sources import identity_of
 
@@ -117,9 +117,10 @@ def _read(path: str) -> tuple[str, str]:
     return (source := Path(path).read_text()), identity_of(source)
 
 
-def _tasks(choices: Sequence[Any]) -> list[str]:
+def _tasks(context: CompileContext, choices: Sequence[Any]) -> list[str]:
     requests = [choice.bmreq for choice in sorted(filter(_is_triton, choices), key=_effort, reverse=True)]
-    return [compile_tasks.task(request.kernel_name, _read(request.module_path)[0]) for request in requests]
+    limit = dropped_choices.shared_bytes_for(context, choices)
+    return [compile_tasks.task(each.kernel_name, _read(each.module_path)[0], shared_bytes=limit) for each in requests]
 
 
 def _effort(choice: Any) -> float:
@@ -134,7 +135,7 @@ def _is_compiled_by_us(choices: Sequence[Any]) -> bool:
 
 def _post(context: CompileContext, choices: Sequence[Any], look_up: Lookup) -> bool:
     if should_post := _is_compiled_by_us(choices) and len(look_up(choices, None)) < len(choices):
-        compile_tasks.post(context, _tasks(choices))
+        compile_tasks.post(context, _tasks(context, choices))
     return should_post
 
 
@@ -142,16 +143,24 @@ def _measure(
     context: CompileContext, choices: Sequence[Any], look_up: Lookup, benchmark: Any, build: Build
 ) -> AutotuneResult:
     errors: dict[Any, bool] = {}  # For each choice that failed, whether it would fail again.
+    dropped = []
     if _is_compiled_by_us(choices) and len(look_up(choices, None)) < len(choices):
-        compile_tasks.finish(context, compile_tasks.post(context, _tasks(choices)), build.progress)
+        compile_tasks.finish(context, compile_tasks.post(context, _tasks(context, choices)), build.progress)
+        shared_bytes = dropped_choices.shared_bytes_for(context, choices)
         for choice in filter(_is_triton, choices):
             try:
-                choice.precompile()
+                if shared_bytes and dropped_choices.is_dropped(context, choice.precompile, shared_bytes):
+                    dropped.append(choice)
+                else:
+                    choice.precompile()
             except Exception as error:  # Inductor's own precompile drops such a choice too.
                 raise_if_from_signal(error)
                 errors[choice] = is_deterministic(error)
     usable = [choice for choice in choices if choice not in errors] or choices  # With none, Inductor says why.
     with decisions.inductors_code():
-        timings = look_up(usable, benchmark)
+        timings = look_up([choice for choice in usable if choice not in dropped], benchmark)
+        if dropped and not any(map(math.isfinite, timings.values())):
+            timings, dropped = timings | look_up(dropped, benchmark), []
+    context.stats.add("dropped", len(dropped))
     result = AutotuneResult.from_timings([timings.get(choice, math.inf) for choice in choices])
     return replace(result, is_reusable=all(errors.values()) and all(map(math.isfinite, timings.values())))

@@ -33,10 +33,12 @@ class CandidateCompile:
     """How one candidate is compiled."""
 
     context: CompileContext
-    front_ends: dict[object, str]  # Shared by a tuning's candidates, most of which differ only in the back end.
     should_stop: Callable[[Needs], bool] | None
-    on_crash: Callable[[], None]
-    is_background: bool
+    # Shared by a tuning's candidates, most of which differ only in the back end.
+    front_ends: dict[object, str] = field(default_factory=dict)
+    on_crash: Callable[[], None] = lambda: None
+    is_background: bool = False
+    may_use_worker: bool = True
     _options: Any = None
     _worker: Worker | None = None
     _setup: worker.Setup | None = None
@@ -55,7 +57,8 @@ class CandidateCompile:
         self._options = options
         if kernel_key.backend_key(self.context.faults):  # It was patched after this compile was queued.
             raise Cancelled
-        if self.context.workers.is_enabled and (names := _stages_for_worker(backend, stages, options)):
+        has_workers = self.may_use_worker and self.context.workers.is_enabled
+        if has_workers and (names := _stages_for_worker(backend, stages, options)):
             self._connect(backend, options, arguments, names)
             if self._worker:
                 stages.update({name: functools.partial(self._in_worker, name) for name in names})
