@@ -24,7 +24,16 @@ def current_attempt(store: StoreConnection, rank_info: RankInfo) -> int:
     def sign(attempt: str) -> bool:
         return all(store.compare_set(f"{attempt}/{name}", "", ours) == ours for name, ours in signatures.items())
 
-    attempt = store.peek(key := f"attempt/{rank_info.world_size}")
+    attempt = store.peek(key := _key(rank_info))
     while not attempt or not sign(attempt):
         attempt = store.compare_set(key, attempt, str(store.add("attempts", 1) - 1))
     return int(attempt)
+
+
+def has_ended(store: StoreConnection, rank_info: RankInfo, attempt: int) -> bool:
+    """Whether a later one has been opened. If no rank of its node joined the last, a rank may have signed that one."""
+    return int(store.peek(_key(rank_info)) or attempt) > attempt
+
+
+def _key(rank_info: RankInfo) -> str:
+    return f"attempt/{rank_info.world_size}"

@@ -17,7 +17,7 @@ from ..errors import CompileOnceError
 from ..utils.faults import Faults
 from ..utils.log import log
 from ..utils.text import format_ranks
-from .attempt import current_attempt
+from .attempt import current_attempt, has_ended
 from .store import NOTICE_S, StoreClient, StoreConnection
 
 _T = TypeVar("_T")
@@ -63,7 +63,10 @@ class VoteResult:
 
 
 class Vote:
-    """One rank's part in one vote. Creating it enters without blocking, so that the others wait for this rank."""
+    """One rank's part in one vote. Creating it enters without blocking, so that the others wait for this rank.
+
+    Its key begins with the number of the job's attempt.
+    """
 
     def __init__(self, client: StoreClient, key: str, ranks: Collection[int]) -> None:
         self._client, self._key, self._ranks = client, key, ranks
@@ -89,10 +92,11 @@ class Vote:
     def wait(self, label: str, timeout_s: float, absent_timeout_s: float) -> VoteResult:
         """Waits `timeout_s` for ranks that entered, and `absent_timeout_s` after the last change for the others.
 
-        `label` is what the ranks are doing, for the log.
+        `label` is what the ranks are doing, for the log. The ranks of an attempt that has ended are not waited for.
         """
         started = changed = time.monotonic()
         seen, has_logged, polls = None, False, self._client.polls()
+        check_attempt_after_s = NOTICE_S
         while True:
             now = next(polls)
             # No rank is given up on the word of a count that a neighbour has read.
@@ -106,6 +110,9 @@ class Vote:
             voted, entered = divmod(count, _VOTED)
             is_complete = voted >= len(self._ranks)
             is_overdue = now - started > timeout_s or (voted >= entered and now - changed > absent_timeout_s)
+            if not is_overdue and now - started > check_attempt_after_s:
+                check_attempt_after_s *= 2  # Every rank asks, so a long wait must cost few requests.
+                is_overdue = self._client.call(self._attempt_has_ended)
             if is_complete or is_overdue:
                 return self._client.call(self._conclude, is_complete)
             if now - started > NOTICE_S and not has_logged and (voted < entered or absent_timeout_s > 2 * NOTICE_S):
@@ -145,6 +152,9 @@ class Vote:
         if result is None:
             memory.remember(_OPEN_VOTE, f"{self._key} {count}".encode())
         return result, count
+
+    def _attempt_has_ended(self, store: StoreConnection) -> bool:
+        return has_ended(store, self._client.rank_info, int(self._key.partition("/")[0]))
 
     def _written_result(self, store: StoreConnection) -> VoteResult | None:
         text = store.peek(f"{self._key}/result")

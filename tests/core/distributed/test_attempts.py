@@ -45,14 +45,15 @@ def test_a_rank_that_finds_no_trace_of_itself_and_starts_first_is_in_the_others_
 
 
 @pytest.mark.any_stack
-def test_with_no_process_group_such_a_rank_does_not_wait_for_one_that_died_in_a_barrier(cluster):
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_with_no_process_group_such_a_rank_does_not_wait_for_one_that_died_in_a_barrier(cluster, nodes):
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     port = str(store.port)
 
     def as_under_torchrun(rank, restarts):
         rank.export_variables()
         os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True", MASTER_PORT=port, WORLD_SIZE="2")
-        os.environ.update(GROUP_RANK="0", TORCHELASTIC_RESTART_COUNT=str(restarts))
+        os.environ.update(GROUP_RANK=str(rank.index % nodes), TORCHELASTIC_RESTART_COUNT=str(restarts))
 
     def first_attempt(rank):
         if rank.index == 1:
@@ -71,5 +72,6 @@ def test_with_no_process_group_such_a_rank_does_not_wait_for_one_that_died_in_a_
             kernels.launch(0)
             rank.signal("entered")
 
-    cluster.run(first_attempt, ranks=2, may_die=[0])
-    assert not cluster.run(second_attempt, ranks=2, timeout_s=40).warnings
+    cluster.run(first_attempt, ranks=2, nodes=nodes, may_die=[0])
+    outcome = cluster.run(second_attempt, ranks=2, nodes=nodes, timeout_s=40)
+    assert nodes == 2 or not outcome.warnings  # A node that left no trace learns of the restart too late for this one.

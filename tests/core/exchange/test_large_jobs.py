@@ -163,9 +163,9 @@ def test_a_rank_is_not_given_up_on_the_word_of_a_count_that_a_neighbour_read_ear
     monkeypatch.setattr("compile_once.core.distributed.store.LARGE_JOB", 0)
     monkeypatch.setattr(StoreClient, "node_interval_s", lambda client, waited_s: 2.0)
     first, late = (job.join(rank, world_size=3).client for rank in (1, 2))
-    (vote := Vote(first, "vote", (1, 2))).cast()
+    (vote := Vote(first, "0/vote", (1, 2))).cast()
     first.call(vote._poll_for_node, 0.0)
-    late_vote = Vote(late, "vote", (1, 2))
+    late_vote = Vote(late, "0/vote", (1, 2))
     job.settle()
     threading.Timer(1.0, late_vote.cast).start()
     assert not vote.wait("vote", timeout_s=60, absent_timeout_s=0.1).missing
