@@ -147,6 +147,12 @@ def test_a_hopeless_choice_of_a_template_reaches_ptxas_on_no_rank(fake_node, pro
     assert sum(figures.dropped for _, figures, _ in outcome) == dropped and not outcome.warnings
 
 
+def test_without_quick_tuning_a_job_tries_the_choice_that_an_earlier_one_dropped(fake_node):
+    run(fake_node, [device_programs.small_and_hopeless_tiles])
+    outcome = run(fake_node, [device_programs.small_and_hopeless_tiles], quick_tuning=False)
+    assert [each.name for each in outcome.compiles].count("triton_mm") == 1
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("programs", [PLAIN, SLOW_TO_COMPILE], ids=["plain", "slow_to_compile"])
 def test_on_a_gpu_the_results_are_stocks_too(gpu_node, programs):

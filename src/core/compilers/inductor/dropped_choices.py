@@ -11,13 +11,19 @@ import torch
 
 from ...entries import Build
 from ..autotune.drops import Drops
-from ..context import CompileContext
+from ..context import CompileContext, current_context
 from ..triton import compile_state
 from ..triton.candidate_stages import CandidateCompile
 
 # Higher than for a tuner. Among ResNet-18's convolutions on an H200, a choice at 1.9 times its registers was once the
 # fastest. Those from 3.5 times were never close, and they are the ones that take long.
 _MAX_REGISTER_PRESSURE = 3.0
+
+
+def name_parts() -> list[str]:
+    """For the name of a decision or a graph. A job that wants every choice timed takes none that was made without."""
+    context = current_context()
+    return ["all choices"] if context and not context.settings.quick_tuning else []
 
 
 def shared_bytes_for(context: CompileContext, choices: Sequence[Any]) -> int | None:

@@ -108,7 +108,8 @@ def _tuning(choices: Sequence[Any], op: str, inputs: str, hint: int | None) -> T
     ]
     matmul = torch.backends.cuda.matmul
     precision = matmul.fp32_precision if patch_table.version_of("torch") >= (2, 9) else matmul.allow_tf32
-    return Tuning(op, len(choices), ("template", op, inputs, hint, precision, names), conditions.of_environment())
+    identity = "template", op, inputs, hint, precision, names, *dropped_choices.name_parts()
+    return Tuning(op, len(choices), identity, conditions.of_environment())
 
 
 @functools.lru_cache(maxsize=256)

@@ -16,6 +16,7 @@ from ....utils.files import read_if_possible
 from ... import device
 from ...autotune.conditions import of_environment
 from ...triton import backend_changes
+from .. import dropped_choices
 from . import donated_buffers
 from .contents import GraphContents
 from .moving.key import only_gpu
@@ -114,7 +115,7 @@ def _common_parts(contents: GraphContents, decompositions: Mapping[Any, Any], gp
     tf32 = backends.cudnn.conv.fp32_precision if has_precisions else backends.cudnn.allow_tf32
     state = torch.get_default_dtype(), backends.cudnn.enabled, backends.mkldnn.enabled, tf32
     graph = contents.lines, contents.ranges(), contents.gpus if gpu is None else "any GPU"
-    return [graph, registrations.torchs_own(decompositions), state, _machine(contents)]
+    return [graph, registrations.torchs_own(decompositions), state, _machine(contents), *dropped_choices.name_parts()]
 
 
 def _tracing_state() -> list[object]:
