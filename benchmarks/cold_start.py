@@ -1,7 +1,7 @@
 """Measures the time to the end of the first training step, with and without compile-once.
 
 A run is WORKLOAD:MODE:RANKS, from fresh cache folders. With `:warm` after it, it reuses those of the last run of the
-same workload, mode and size; in the mode `archive`, only its archive. With no runs given, the whole suite runs: about
+same workload, mode and size; in the mode `archive`, only its archive. With no runs given, the whole suite runs: over
 an hour on one GPU and 16 cores.
 
 Rank N has `cuda:N`. On a machine with too few GPUs, a preloaded library shows the first as many.
@@ -11,6 +11,7 @@ import argparse
 import contextlib
 import json
 import logging
+import math
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -21,6 +22,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 import warnings
 from importlib import metadata
 from pathlib import Path
@@ -48,7 +50,7 @@ SUITE = [
     *("gpt2:stock:8:warm", "gpt2:once:8:warm") * 3,
     *("llama:stock:8", "llama:once:8", "llama:stock:8:warm", "llama:once:8:warm") * 3,
     *("llama-ddp:stock:8", "llama-ddp:once:8") * 3,
-    *("llama-tuned:stock:1", "llama-tuned:once:8", "resnet:stock:1", "resnet:once:8"),
+    *(f"{workload}:{run}" for workload in ("llama-tuned", "resnet", "resnet-fp32") for run in ("stock:1", "once:8")),
     *("gla:archive:8", "gla:archive:8:warm", "gpt2:archive:8", *["gpt2:archive:8:warm"] * 3),
 ]
 
@@ -71,7 +73,7 @@ class Run(NamedTuple):
         return cls(workload, mode, int(ranks), bool(rest))
 
 
-def measure(run: Run, caches: Path, *, profile: bool) -> dict[str, Any]:
+def measure(run: Run, caches: Path, *, profile: bool, timeout_s: float) -> dict[str, Any]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     with tempfile.TemporaryDirectory() as name:
@@ -88,7 +90,7 @@ def measure(run: Run, caches: Path, *, profile: bool) -> dict[str, Any]:
             text = {name: str(value) for name, value in variables.items()}
             arguments = (run.workload, run.mode, rank, text, folder / str(rank), profile)
             processes.append(multiprocessing.get_context("fork").Process(target=one_rank.main, args=arguments))
-        _run_to_end(processes)
+        _run_to_end(processes, timeout_s)
         ranks = [json.loads((folder / str(rank)).read_text()) for rank in range(run.ranks)]
         compiles = compile_log.read(folder / "compiles")
     keys = {key for rank in ranks for key in rank["winners"]}
@@ -114,11 +116,14 @@ def _is_profiled(run: Run, earlier: list[Run]) -> bool:
     return not run.warm and run not in earlier and not one_rank.MODES[run.mode].folder_per_rank
 
 
-def _run_to_end(processes: list[Any]) -> None:
+def _run_to_end(processes: list[Any], timeout_s: float) -> None:
+    deadline = time.monotonic() + timeout_s
     try:
         for process in processes:
             process.start()
         while alive := [process.sentinel for process in processes if process.exitcode is None]:
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"it did not end within {timeout_s:g} s")
             multiprocessing.connection.wait(alive, 0.1)
             if any(process.exitcode for process in processes):
                 raise RuntimeError(f"a rank failed: exit codes {[process.exitcode for process in processes]}")
@@ -126,6 +131,7 @@ def _run_to_end(processes: list[Any]) -> None:
         for process in filter(lambda each: each.pid, processes):
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
+            process.kill()  # It may not have its own group yet.
             process.join()
 
 
@@ -161,6 +167,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="*", type=Run.parse, default=list(map(Run.parse, SUITE)))
     parser.add_argument("--results", type=Path, help="a JSON-lines file to which each run is added")
+    parser.add_argument("--timeout", type=float, default=math.inf, help="seconds after which a run is given up")
     parser.add_argument("--verbose", action="store_true", help="log where each tuning spends its time")
     options = parser.parse_args()
     if options.verbose:
@@ -179,7 +186,8 @@ def main() -> int:
             if not run.warm:
                 caches[run[:3]] = Path(scratch, str(number))
             try:
-                row = measure(run, caches[run[:3]], profile=_is_profiled(run, options.runs[:number]))
+                profile = _is_profiled(run, options.runs[:number])
+                row = measure(run, caches[run[:3]], profile=profile, timeout_s=options.timeout)
             except RuntimeError as error:
                 failures.append(f"{run}: {error}")
                 continue

@@ -71,11 +71,13 @@ def _compiled_llama(layers: int, mode: str = "default", in_buckets: bool = False
     return WithLoss(compiled, lambda model, x: model(input_ids=x, labels=x, use_cache=False).loss), tokens
 
 
-def _tuned_resnet() -> tuple[nn.Module, Tensor]:
+def _tuned_resnet(dtype: torch.dtype) -> tuple[nn.Module, Tensor]:
+    """In float32 many choices spill. A convolution's then takes about nine times as long to compile as in bfloat16."""
     import timm
 
-    compiled = torch.compile(timm.create_model("resnet18").cuda(), mode="max-autotune")
-    return WithLoss(compiled, lambda model, x: model(x).square().mean()), torch.randn(32, 3, 224, 224).cuda()
+    compiled = torch.compile(timm.create_model("resnet18").to("cuda", dtype), mode="max-autotune")
+    images = torch.randn(32, 3, 224, 224).to("cuda", dtype)
+    return WithLoss(compiled, lambda model, x: model(x).float().square().mean()), images
 
 
 def _toy() -> tuple[nn.Module, Tensor]:
@@ -104,7 +106,8 @@ WORKLOADS = {
     "llama": Workload("torch.compile Llama", lambda: _compiled_llama(16), False),
     "llama-ddp": Workload("The same in DDP's buckets", lambda: _compiled_llama(16, in_buckets=True), False),
     "llama-tuned": Workload("max-autotune Llama", lambda: _compiled_llama(2, "max-autotune-no-cudagraphs"), False),
-    "resnet": Workload("max-autotune ResNet-18", _tuned_resnet, False),
+    "resnet": Workload("max-autotune ResNet-18", lambda: _tuned_resnet(torch.bfloat16), False),
+    "resnet-fp32": Workload("The same in float32", lambda: _tuned_resnet(torch.float32), False),
     "toy": Workload("Toy model", _toy, True),
     "toy-raw": Workload("Toy model in a raw loop", _toy, False),
 }

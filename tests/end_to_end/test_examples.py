@@ -89,6 +89,13 @@ def test_the_benchmark_runs_on_the_toy_model(cluster):
 
 
 @pytest.mark.any_stack
+def test_the_benchmark_gives_up_a_run_at_its_timeout_and_goes_on(cluster, capsys):
+    with pytest.raises(AssertionError):
+        run(cluster, PYTHON, ROOT / "benchmarks/cold_start.py", "toy:once:2", "toy-raw:once:1", "--timeout=0")
+    assert capsys.readouterr().out.count("it did not end within 0 s") == 2
+
+
+@pytest.mark.any_stack
 def test_a_copy_installed_from_git_or_a_wheel_works_outside_the_checkout(cluster):
     project, venv = cluster.folder / "project", cluster.folder / "venv"
     shutil.copytree(ROOT / "src", project / "src", ignore=shutil.ignore_patterns("__pycache__"))
