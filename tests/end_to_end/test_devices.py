@@ -133,6 +133,13 @@ def test_a_buckets_backward_that_is_lowered_beside_its_forward_is_not_lowered_ag
     assert sorted(lowered) == ["backward"] * 2 + ["forward"] * 2
 
 
+def test_each_config_of_a_tiled_kernel_is_a_task_that_another_rank_can_take(fake_node):
+    outcome = run(fake_node, [device_programs.tiled_kernel])
+    outcome.assert_compiled_once()
+    tasks = sum(results["tiled_kernel"].values[0][0] for results, *_ in outcome)
+    assert tasks == len(outcome.compiles) > 2
+
+
 @pytest.mark.parametrize(
     ("program", "settings", "dropped"),
     [

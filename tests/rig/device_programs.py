@@ -139,6 +139,16 @@ def convolutions():
     return train(nn.Sequential(*layers).to(device()), torch.randn(2, 3, 9, 9).to(device()))
 
 
+def tiled_kernel():
+    """Gives the number of tasks that this rank has put on the job's queue."""
+    from compile_once.core.compilers.inductor import compile_tasks
+
+    x = torch.randn(128, 128).to(device())
+    with mock.patch.object(compile_tasks, "post", wraps=compile_tasks.post) as post:
+        torch.compile(lambda x, y: x + y.T)(x, x.clone())
+    return [torch.tensor(sum(len(call.args[1]) for call in post.call_args_list))]
+
+
 def small_and_hopeless_tiles(backends="ATEN,TRITON"):
     """A product without tensor cores. Its tiles need less than a thread's registers, about twice, and far more."""
     from torch._inductor.select_algorithm import TritonTemplate

@@ -14,6 +14,8 @@ from ..pool.queue import Priority
 from . import compile_tasks, coordinate_descent
 
 _MAX_GUESSES = 16  # A kernel with more first neighbours than this has too many configs to guess which will win.
+# A reduction, or a kernel with tiles. Others have too few configs to be worth loading here, and are one task.
+_SIGNS_OF_MANY_CONFIGS = ("reduction(", "YBLOCK")
 
 
 def install(patches: Patches) -> None:
@@ -39,7 +41,7 @@ def _post(context: CompileContext, name: str, source: str) -> None:
     source = f"\n{textwrap.dedent(source.replace('#pragma CMT', '#')).strip()}\n"
     descends = config.coordinate_descent_tuning and "triton_heuristics.template(" not in source
     tasks, guesses = [compile_tasks.task(symbol, source)], []
-    if descends or "reduction(" in source:  # Other kernels have too few configs to be worth loading here.
+    if descends or any(sign in source for sign in _SIGNS_OF_MANY_CONFIGS):
         with suppress(Exception):  # Inductor meets the error when it loads the kernel.
             tuner = compile_tasks.load(source)[symbol]
             tasks = compile_tasks.tasks_of(tuner, symbol, source)
