@@ -2,10 +2,13 @@
 
 import shutil
 import stat
+import threading
 
 import pytest
+import wrapt
 
 import compile_once
+from compile_once.core.archive import storage
 from rig import kernels
 from rig.graph_jobs import NO_WORKERS, check_output, job_of, needs_graph_hooks, on_new_nodes
 
@@ -32,6 +35,35 @@ def test_later_kernels_are_still_compiled_once_and_archived_from_a_private_folde
     assert first.values == [[0o700]] * 2 and "Traceback" not in first.output
     assert all("on this node" in warning for warning in first.warnings)  # A pack may have been half made.
     assert len(later.compiles) <= 1  # The first winner's kernel, if it was deleted before it was archived.
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_pack_that_is_deleted_around_its_upload_is_not_blamed_on_the_archive(cluster, when):
+    def job(rank, after_step=lambda: None):
+        with compile_once.activate(archive=rank.folder / "archive") as job:
+            with job.barrier("train"):
+                kernels.launch_tuned(kernels.tuned(kernels.configs((32, 64))), 32, 0)
+            after_step()
+
+    def job_that_loses_a_pack(rank):
+        def put(original, _, args, kwargs):
+            if deleted.is_set():
+                return original(*args, **kwargs)
+            try:
+                if when == "before":
+                    shutil.rmtree(args[0].parent)
+                return original(*args, **kwargs)
+            finally:
+                shutil.rmtree(args[0].parent, ignore_errors=True)
+                deleted.set()
+
+        deleted = threading.Event()
+        wrapt.wrap_function_wrapper(storage._FileStorage, "put", put)
+        job(rank, lambda: deleted.wait(60))
+
+    first = on_new_nodes(cluster, job_that_loses_a_pack, env=DEFAULTS)
+    assert ["on this node" in warning for warning in first.warnings] == [True]
+    assert not on_new_nodes(cluster, job, env=DEFAULTS).compiles
 
 
 @needs_graph_hooks

@@ -80,7 +80,8 @@ class PackIndex:
         temporary = scratch / "catalogue"
         with _writing_to(scratch):
             catalogue_format.write(temporary, self.folder, hashes)
-        self.storage.put(temporary, f"{self.folder}/{pack_format.new_name()}{catalogue_format.SUFFIX}")
+        with _uploading(temporary):
+            self.storage.put(temporary, f"{self.folder}/{pack_format.new_name()}{catalogue_format.SUFFIX}")
         for older in self._catalogues:
             with suppress(OSError):
                 self.storage.remove(f"{self.folder}/{older.name}")
@@ -222,9 +223,10 @@ class PackWriter:
         unsent = self._unsent
         if not unsent or not (path := self._scratch / unsent.name).exists():
             return {}
-        self._storage.put(path, f"{self._folder}/{unsent.name}", touched=True)
-        self._unsent = None
-        self._own[unsent.name] = Pack.of_file(path, self._folder)
+        with _uploading(path):
+            self._storage.put(path, f"{self._folder}/{unsent.name}", touched=True)
+            self._unsent = None
+            self._own[unsent.name] = Pack.of_file(path, self._folder)
         for superseded in unsent.absorbed:
             del self._own[superseded]
             (self._scratch / superseded).unlink(missing_ok=True)
@@ -256,3 +258,14 @@ def _writing_to(scratch: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise ScratchError(error.strerror or str(error)) from error
+
+
+@contextlib.contextmanager
+def _uploading(source: Path) -> Iterator[None]:
+    """Someone may clear the node's cache meanwhile, which is no failure of the archive."""
+    try:
+        yield
+    except OSError as error:
+        if source.exists():
+            raise
+        raise ScratchError(f"{source.name} was deleted") from error
